@@ -1,0 +1,1 @@
+"""The YAML groups, which Hydra reads as pkg://trainer.conf."""

@@ -1,0 +1,54 @@
+"""Batches of any structure: tensors inside tuples, lists, mappings and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.errors import ConfigError
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """A batch of the same structure and types, with `change` applied to every tensor."""
+    if isinstance(batch, Tensor):
+        return change(batch)
+    if isinstance(batch, MutableMapping):
+        changed = copy.copy(batch)
+        changed.update({key: map_tensors(change, value) for key, value in batch.items()})
+        return changed
+    if isinstance(batch, Mapping):
+        return {key: map_tensors(change, value) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        items = [map_tensors(change, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        fields = [field.name for field in dataclasses.fields(batch) if field.init]
+        values = {name: map_tensors(change, getattr(batch, name)) for name in fields}
+        return dataclasses.replace(batch, **values)
+    return batch
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Moves a batch from the CPU. An object of another structure can move itself with `to`."""
+    if device.type == "cpu":
+        return batch
+    if not isinstance(batch, Tensor | Mapping) and hasattr(batch, "to"):
+        return batch.to(device)
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), batch)
+
+
+def count_rows(batch: Any) -> int:
+    """The leading dimension of the first tensor in a batch."""
+    sizes: list[int] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        sizes.extend(tensor.shape[:1])
+        return tensor
+
+    map_tensors(note, batch)
+    if not sizes:
+        raise ConfigError("The batch holds no tensor to count rows by. Give the task a weight method.")
+    return sizes[0]

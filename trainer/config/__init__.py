@@ -1,0 +1,1 @@
+"""Composes YAML groups and overrides into checked settings."""

@@ -1,0 +1,139 @@
+"""What the trainer needs to know about a problem: its model, its data and its loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_model
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from trainer.batches import count_rows
+from trainer.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How `trainer predict` generates text. `None` leaves the choice to the task."""
+
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+
+
+class Task(ABC):
+    """Write `build_model`, `dataset` and `loss`; everything else has a default.
+
+    Every method gets the bare model, whatever wraps or shards it. The constructor should only
+    check and keep its arguments, so that a mistake in the config is reported before anything loads.
+    A task with `state_dict` and `load_state_dict` is saved in each checkpoint.
+    """
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A new model. The seed is set before this call."""
+
+    @abstractmethod
+    def dataset(self, split: str) -> Any:
+        """The rows of "train" or "val": anything with `len` and `[i]`. `None` if there are none."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        """The ordinary mean loss of a batch that is already on the model's device."""
+
+    # Training
+
+    def collate(self, rows: list[Any]) -> Any:
+        """Joins rows into a batch, on the CPU."""
+        return default_collate(rows)
+
+    def weight(self, batch: Any) -> float:
+        """What `loss` is a mean over, such as the number of target tokens. By default, rows."""
+        return count_rows(batch)
+
+    def lengths(self, split: str) -> Sequence[int] | None:
+        """Each row's length in tokens, which lets `accum=auto` avoid padding."""
+        return None
+
+    def penalty(self, model: Any) -> Tensor | None:
+        """A term added to the loss once per step, and left out of the reported loss."""
+        return None
+
+    def after_update(self, model: Any) -> None:  # noqa: B027
+        """Runs after each update, without gradients: the place for a constraint such as a clamp."""
+
+    # Metrics
+
+    def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """A validation batch's mean loss, and what `metrics` needs, with one entry per row."""
+        return self.loss(model, batch), {}
+
+    def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
+        """Metrics of the whole validation set, from the outputs of `evaluate` in row order."""
+        return {}
+
+    def metric_names(self) -> Sequence[str] | None:
+        """The names that `metrics` can return, or `None` to find out by evaluating one batch."""
+        return () if type(self).metrics is Task.metrics else None
+
+    def default_monitor(self) -> str:
+        """The metric that picks the best checkpoint unless `eval.monitor` names another."""
+        return "val/loss"
+
+    def train_metrics(self, model: Any, loss: float) -> dict[str, float]:
+        """Further values for each training record, under the names to log them by."""
+        return {}
+
+    def describe(self) -> dict[str, str]:
+        """Labelled facts to print when a run starts, such as the class balance."""
+        return {}
+
+    # Checkpoints
+
+    def fingerprint(self) -> dict[str, str] | None:
+        """What a resume must find unchanged, as {"training data": checksum, ...}.
+
+        By default the trainer checksums a sample of the rows.
+        """
+        return None
+
+    def weights_to_save(self, model: Any) -> dict[str, Tensor]:
+        """The entries of the model's `state_dict` that `build_model` cannot make again."""
+        return dict(model.state_dict())
+
+    def assets(self) -> dict[str, Any]:
+        """What prediction needs besides weights, such as a vocabulary. Saved in each checkpoint."""
+        return {}
+
+    def restore(self, assets: dict[str, Any]) -> None:  # noqa: B027
+        """Takes back `assets` before `build_model`, so that the training files are not needed."""
+
+    def inherit(
+        self, model: Any, weights: dict[str, Tensor], assets: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        """Adapts another run's weights for `init_from`, for example to a new vocabulary."""
+        return weights
+
+    # After training
+
+    def predict_text(self, model: Any, text: str, sampling: Sampling) -> str | dict[str, Any]:
+        """The answer to `trainer predict --prompt`: text, or fields to print as JSON."""
+        raise ConfigError(
+            f"{type(self).__name__} cannot predict from a prompt. Give it a predict_text method, "
+            "or read the weights with trainer.checkpoint.load_weights."
+        )
+
+    def predict_file(self, model: Any, path: str, sampling: Sampling) -> Iterator[dict[str, Any]]:
+        """The answer to `trainer predict --input`: one dict for each row, in order."""
+        raise ConfigError(
+            f"{type(self).__name__} cannot predict from a file. Give it a predict_file method, "
+            "or read the weights with trainer.checkpoint.load_weights."
+        )
+
+    def export(self, model: Any, folder: Path, adapter: bool) -> None:
+        """Writes the model into an empty folder. `adapter` asks for LoRA weights left unmerged."""
+        if adapter:
+            raise ConfigError("--adapter needs a run that was trained with task.lora.")
+        save_model(model, str(folder / "model.safetensors"))

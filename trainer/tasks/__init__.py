@@ -1,0 +1,1 @@
+"""The shipped tasks. Each is imported only when a config names it."""
