@@ -1,0 +1,56 @@
+"""Prepared data, made once and shared by every run and process."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from trainer.errors import DataError
+
+
+def cache_root() -> Path:
+    """$TRAINER_CACHE, or a folder in the user's cache. It is safe to delete between runs."""
+    if chosen := os.environ.get("TRAINER_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steady-trainer"
+
+
+def cached(key: str, prepare: Callable[[Path], None]) -> Path:
+    """The folder named `key`, which `prepare` fills unless an earlier call has.
+
+    `key` must be a valid file name and cover everything that the content depends on. The folder
+    appears only once it is complete, and other processes wait for the one that is preparing it.
+    """
+    folder = cache_root() / key
+    if folder.is_dir():
+        return folder
+    staging = folder.with_name(f"{key}.partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f"{key}.lock")):
+            if not folder.is_dir():
+                _fill(staging, prepare)
+                staging.rename(folder)
+    except OSError as error:
+        raise DataError(
+            f"Prepared data cannot be written to {folder.parent}: {error.strerror or error}. "
+            "Set TRAINER_CACHE to a writable folder with free space."
+        ) from None
+    return folder
+
+
+def _fill(staging: Path, prepare: Callable[[Path], None]) -> None:
+    shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
+    staging.mkdir()
+    try:
+        prepare(staging)
+        # Otherwise a power cut could leave a complete-looking folder of empty files.
+        for path in staging.rglob("*"):
+            if path.is_file():
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+    except BaseException:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
