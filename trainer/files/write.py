@@ -1,0 +1,115 @@
+"""Writes rows of results for people and programs to read."""
+
+import csv
+import json
+import math
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TextIO
+
+from trainer.errors import ConfigError, DataError
+
+FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+SIGNED_NUMBER = re.compile(r"[+-](\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?%?")
+
+
+def write_rows(rows: Iterable[dict[str, Any]], path: Path | None) -> int:
+    """Writes the format that the extension names, or JSON Lines to stdout. Returns the row count.
+
+    An existing file is replaced only once every row has been written.
+    """
+    if path is None:
+        is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
+        return _write_json_lines(rows, sys.stdout, ascii_only=not is_unicode)
+
+    suffix = path.suffix.lower()
+    if suffix not in (".csv", ".tsv", ".jsonl", ".ndjson", ".json"):
+        raise ConfigError(f"Cannot write {path}: end its name with .csv, .tsv, .jsonl or .json.")
+    if path.is_dir():
+        raise ConfigError(f"Cannot write {path}: it is a folder. Give the name of a file.")
+    target = path.resolve()
+    staged = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with staged.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                if suffix in (".csv", ".tsv"):
+                    count = _write_table(rows, file, "," if suffix == ".csv" else "\t")
+                else:
+                    count = (_write_json if suffix == ".json" else _write_json_lines)(rows, file)
+            if target.exists():
+                staged.chmod(target.stat().st_mode)
+            staged.replace(target)
+        finally:
+            staged.unlink(missing_ok=True)
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error.strerror or error}.") from None
+    return count
+
+
+def _write_json_lines(
+    rows: Iterable[dict[str, Any]], file: TextIO, ascii_only: bool = False
+) -> int:
+    count = 0
+    for row in rows:
+        file.write(_json(row, ascii_only) + "\n")
+        count += 1
+    return count
+
+
+def _write_json(rows: Iterable[dict[str, Any]], file: TextIO) -> int:
+    count = 0
+    file.write("[")
+    for row in rows:
+        file.write(("," if count else "") + "\n" + _json(row))
+        count += 1
+    file.write("\n]\n")
+    return count
+
+
+def _write_table(rows: Iterable[dict[str, Any]], file: TextIO, separator: str) -> int:
+    # Any row may bring a new column, so the rows wait on disk until the header is known.
+    columns: dict[str, None] = {}
+    count = 0
+    with tempfile.TemporaryFile("w+", encoding="ascii", dir=Path(file.name).parent) as waiting:
+        for row in rows:
+            cells = {str(name): _cell(value) for name, value in row.items()}
+            columns |= dict.fromkeys(cells)
+            waiting.write(json.dumps(cells) + "\n")
+            count += 1
+        waiting.seek(0)
+        writer = csv.writer(file, delimiter=separator)
+        if columns:
+            writer.writerow(map(_cell, columns))
+        for cells in map(json.loads, waiting):
+            writer.writerow(cells.get(name, "") for name in columns)
+    return count
+
+
+def _cell(value: Any) -> str:
+    """A leading apostrophe makes a spreadsheet show as text what it would otherwise run."""
+    if value is None:
+        return ""
+    if isinstance(value, int | float):
+        return str(value)
+    text = _json(value) if isinstance(value, dict | list | tuple) else str(value)
+    return "'" + text if FORMULA.match(text) and not SIGNED_NUMBER.fullmatch(text) else text
+
+
+def _json(value: Any, ascii_only: bool = False) -> str:
+    text = json.dumps(_finite(value), ensure_ascii=ascii_only, default=str)
+    # Half of a character can only be written as an escape.
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
