@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
+
+# What other frameworks call a setting, where the spelling gives no clue.
+_SYNONYMS = {"learning_rate": "lr", "wd": "weight_decay", "max_grad_norm": "clip_norm"}
 
 
 class TrainerError(Exception):
@@ -20,12 +24,28 @@ class CheckpointError(TrainerError):
     """A checkpoint is missing, damaged or too new, or some state cannot be stored in one."""
 
 
+class DamagedCheckpoint(CheckpointError):
+    """A checkpoint's files are not what its manifest says."""
+
+    def __init__(self, path: Path, fault: str) -> None:
+        super().__init__(path, fault)
+        self.path, self.fault = path, fault
+
+    def __str__(self) -> str:
+        return f"The checkpoint {self.path} is damaged: {self.fault}. Use another checkpoint."
+
+
 class TrainingFailed(RuntimeError):
     """The run diverged or could not be saved. The exit status is 1."""
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the closest choice, with a leading space; empty if none is close."""
+def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """A sentence that suggests the closest choice, with a leading space; empty if none is close.
+
+    `prefix` is put before the suggestion, and plays no part in the comparison.
+    """
     by_folded = {choice.casefold(): choice for choice in choices}
     close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
-    return f" Did you mean {by_folded[close[0]]}?" if close else ""
+    if not close and (meant := _SYNONYMS.get(word)) in by_folded:
+        close = [meant]
+    return f" Did you mean {prefix}{by_folded[close[0]]}?" if close else ""

@@ -1,0 +1,192 @@
+"""One checkpoint folder: its files, its manifest, and reading it back. See docs/resume.md."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from trainer.checkpoint.encoding import Encoded, decode
+from trainer.errors import CheckpointError, DamagedCheckpoint
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Files = dict[str, dict[str, Any]]  # file name -> its size and checksum
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def list_checkpoints(parent: Path) -> dict[int, Path]:
+    """The checkpoint folders in `parent` by step, oldest first, whether whole or not."""
+    entries = parent.iterdir() if parent.is_dir() else ()
+    found = {int(p.name[5:]): p for p in entries if re.fullmatch(r"step-\d{8,}", p.name)}
+    return dict(sorted(found.items()))
+
+
+def write_part(folder: Path, name: str, part: Encoded, rank: int) -> Files:
+    """Writes what this process has of one part: its shards and, on rank 0, everything else."""
+    written = []
+    shards = {key: part.tensors[key] for key in part.offsets}
+    if shards:
+        written.append(folder / f"{name}.shard-{rank:05d}.safetensors")
+        save_file(shards, written[-1], metadata={"offsets": json.dumps(part.offsets)})
+    if rank == 0:
+        written.append(folder / f"{name}.json")
+        written[-1].write_text(json.dumps(part.tree, allow_nan=False), encoding="ascii")
+        if whole := {key: tensor for key, tensor in part.tensors.items() if key not in shards}:
+            written.append(folder / f"{name}.safetensors")
+            save_file(whole, written[-1], metadata={"format": "pt"})
+    for path in written:
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors would leave its files private
+        sync(path)
+    return {path.name: _describe_file(path) for path in written}
+
+
+def write_manifest(folder: Path, step: int, best_step: int | None, files: Files) -> None:
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "best_step": best_step,
+        "libraries": _library_versions(),
+        "files": files,
+    }
+    manifest["checksum"] = _checksum_of_manifest(manifest)
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="ascii")
+    sync(folder / MANIFEST)
+    sync(folder)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint folder in which every file has been checked against the manifest."""
+
+    path: Path
+    step: int
+    best_step: int | None
+    files: tuple[str, ...]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        manifest = _read_manifest(path)
+        for name, expected in manifest["files"].items():
+            file = path / name
+            if not file.is_file():
+                raise DamagedCheckpoint(path, f"{name} is missing")
+            if (size := file.stat().st_size) != expected["size"]:
+                raise DamagedCheckpoint(path, f"{name} has {size} of its {expected['size']} bytes")
+            if _describe_file(file) != expected:
+                raise DamagedCheckpoint(path, f"{name} does not match its checksum")
+        return cls(path, manifest["step"], manifest["best_step"], tuple(manifest["files"]))
+
+    @property
+    def parts(self) -> list[str]:
+        return [name.removesuffix(".json") for name in self.files if name.endswith(".json")]
+
+    def read(self, part: str, place: Callable[[str, Tensor], Tensor] | None = None) -> Any:
+        """One part, with whole tensors on the CPU.
+
+        `place(key, tensor)` sees each tensor as it is read and returns what to keep, so that a
+        process which keeps one shard never holds more than one whole tensor.
+        """
+        tree = json.loads((self.path / f"{part}.json").read_text(encoding="ascii"))
+        with ExitStack() as stack:
+            files = {
+                name: stack.enter_context(safe_open(self.path / name, "pt"))
+                for name in self.files
+                if name.startswith(f"{part}.") and name.endswith(".safetensors")
+            }
+            whole: Any = files.pop(f"{part}.safetensors", None)
+            shards = [(file, json.loads(file.metadata()["offsets"])) for file in files.values()]
+            tensors: dict[str, Tensor] = {}
+
+            def read_tensor(key: str, shape: list[int] | None) -> Tensor:
+                if key not in tensors:
+                    # A copy: mapped memory is aligned differently, and some kernels round by that.
+                    tensor = whole.get_tensor(key).clone() if shape is None else _join(shards, key, shape)
+                    tensors[key] = place(key, tensor) if place else tensor
+                return tensors[key]
+
+            return decode(tree, read_tensor)
+
+    def copy_to(self, parent: Path) -> None:
+        staging = parent / f".staging-{folder_name(self.step)}"
+        shutil.copytree(self.path, staging, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        staging.chmod(parent.stat().st_mode)  # the source may be read-only
+        staging.rename(parent / folder_name(self.step))
+
+
+def _join(shards: list[tuple[Any, dict[str, list[int]]]], key: str, shape: list[int]) -> Tensor:
+    pieces = [(file.get_tensor(key), offsets[key]) for file, offsets in shards if key in offsets]
+    whole = pieces[0][0].new_empty(shape)
+    for piece, offset in pieces:
+        if piece.numel():
+            region = zip(offset, piece.shape, strict=True)
+            whole[tuple(slice(start, start + size) for start, size in region)] = piece
+    return whole
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        version, checksum = int(manifest["format_version"]), manifest.pop("checksum", None)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedCheckpoint(path, f"{MANIFEST} is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise DamagedCheckpoint(path, f"{MANIFEST} cannot be read") from None
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{FORMAT_VERSION}. Upgrade steady-trainer to open it."
+        )
+    if checksum != _checksum_of_manifest(manifest):
+        raise DamagedCheckpoint(path, f"{MANIFEST} does not match its checksum")
+    return dict(manifest)
+
+
+def _checksum_of_manifest(manifest: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _describe_file(path: Path) -> dict[str, Any]:
+    digest = xxhash.xxh3_128()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(4 << 20):
+            digest.update(chunk)
+        return {"size": file.tell(), "xxh3_128": digest.hexdigest()}
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("steady-trainer", "torch", "transformers", "safetensors", "numpy"):
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions

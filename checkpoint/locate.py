@@ -1,0 +1,78 @@
+"""Finds the checkpoint that a user means, without changing anything on disk."""
+
+import logging
+import re
+from pathlib import Path
+
+from trainer.checkpoint.format import MANIFEST, Checkpoint, list_checkpoints
+from trainer.errors import CheckpointError, DamagedCheckpoint
+
+log = logging.getLogger("trainer")
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is meant as one checkpoint, be it whole or damaged."""
+    named_so = re.fullmatch(r"(damaged-)?step-\d{8,}", path.name) and not (path / "checkpoints").exists()
+    return (path / MANIFEST).is_file() or (path.is_dir() and bool(named_so))
+
+
+def newest_whole(parent: Path) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest whole checkpoint in `parent`, and the damaged ones that are newer."""
+    damaged: list[DamagedCheckpoint] = []
+    for path in reversed(list_checkpoints(parent).values()):
+        try:
+            checkpoint = Checkpoint.open(path)
+        except DamagedCheckpoint as error:
+            damaged.append(error)
+            continue
+        for each in damaged:
+            log.warning("%s is damaged: %s. Using %s.", each.path, each.fault, path.name)
+        return checkpoint, [each.path for each in damaged]
+    if damaged:
+        faults = "; ".join(f"in {each.path.name}, {each.fault}" for each in damaged)
+        raise CheckpointError(
+            f"Every checkpoint in {parent} is damaged: {faults}. Restore one from a backup, "
+            "or start again in a new run_dir."
+        )
+    return None, []
+
+
+def find_checkpoint(run: str | Path, which: str | int | None) -> Checkpoint:
+    """`which` is "best", "last" or a step. `None` means the best, or failing that the last."""
+    path = Path(run).expanduser()
+    if not path.is_dir():
+        raise CheckpointError(f"There is no folder {path}. Give a run or one of its checkpoints.")
+    if which not in (None, "best", "last") and not str(which).isdecimal():
+        raise CheckpointError(f"The checkpoint must be best, last or a step, not {which!r}.")
+    if is_checkpoint(path):
+        checkpoint = Checkpoint.open(path)
+        if which not in (None, "best", "last") and int(which or 0) != checkpoint.step:
+            raise CheckpointError(f"{path} is step {checkpoint.step}. For {which}, give its run.")
+        return checkpoint
+
+    parent = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+    available = list_checkpoints(parent)
+    if not available:
+        raise CheckpointError(f"{path} holds no checkpoint. Give a run that has saved one.")
+    if which not in (None, "best", "last"):
+        return _open_step(available, int(which or 0), path)
+
+    last, _ = newest_whole(parent)
+    assert last is not None
+    if which == "last" or last.best_step == last.step:
+        return last
+    if last.best_step is None:
+        if which == "best":
+            raise CheckpointError(f"{path} has no best checkpoint, as no evaluation has run. Use last.")
+        return last
+    if which is None and last.best_step not in available:
+        log.warning("The best checkpoint, step %d, is no longer in %s.", last.best_step, path)
+        return last
+    return _open_step(available, last.best_step, path)
+
+
+def _open_step(available: dict[int, Path], step: int, run: Path) -> Checkpoint:
+    if step not in available:
+        steps = ", ".join(map(str, available))
+        raise CheckpointError(f"{run} has no checkpoint of step {step}. It has steps {steps}.")
+    return Checkpoint.open(available[step])

@@ -1,0 +1,197 @@
+"""A folder of checkpoints: saving in the background, rotation, and recovery after a crash."""
+
+import atexit
+import itertools
+import logging
+import re
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+
+from trainer.checkpoint.encoding import Encoded, encode
+from trainer.checkpoint.format import (
+    Checkpoint,
+    Files,
+    folder_name,
+    list_checkpoints,
+    sync,
+    write_manifest,
+    write_part,
+)
+from trainer.checkpoint.locate import newest_whole
+from trainer.errors import CheckpointError, TrainingFailed
+
+log = logging.getLogger("trainer")
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The processes that save shards together. `gather` is called from the writing thread."""
+
+    rank: int = 0
+    gather: Callable[[Any], list[Any]] = lambda value: [value]
+
+
+class CheckpointStore:
+    """Saves and loads named parts of state, in a loop of your own or the trainer's.
+
+    >>> import tempfile
+    >>> model = torch.nn.Linear(2, 2)
+    >>> with tempfile.TemporaryDirectory() as folder, CheckpointStore(folder, keep=2) as store:
+    ...     store.save(10, {"model": model.state_dict(), "progress": {"step": 10}})
+    ...     store.load()["progress"]
+    {'step': 10}
+
+    Only one process, or one group of `peers`, may use a folder at a time.
+    """
+
+    def __init__(self, folder: str | Path, keep: int = 2, *, peers: Peers | None = None) -> None:
+        if keep < 1:
+            raise ValueError(f"keep must be at least 1, not {keep}")
+        self.folder, self.keep = Path(folder), keep
+        self.longest_write = 0.0  # seconds
+        self._peers = peers or Peers()
+        self._pending: Future[None] | None = None
+        self._buffers: dict[str, dict[str, torch.Tensor]] = {}
+
+    def save(self, step: int, state: Mapping[str, Any], best_step: int | None = None) -> None:
+        """Copies `state`, and returns while the copy is written. `best_step` is never rotated out.
+
+        Raises if the previous write failed.
+        """
+        for name in state:
+            if not re.fullmatch(r"[\w-]+", name) or name == "manifest":
+                raise CheckpointError(f"{name!r} cannot name a part. Use letters, digits and _.")
+        self.wait()  # the buffers are in use until then
+        parts = {name: self._snapshot(name, encode(value, name)) for name, value in state.items()}
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending = writer.submit(self._write, step, parts, best_step)
+        writer.shutdown(wait=False)
+        atexit.register(self.wait)  # so that a failure is shown even if nobody asks
+
+    def wait(self) -> None:
+        """Returns once the last save is complete, or raises its failure."""
+        if self._pending is not None:
+            self._pending.exception()
+            pending, self._pending = self._pending, None
+            atexit.unregister(self.wait)
+            pending.result()
+
+    def raise_if_failed(self) -> None:
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    def steps(self) -> list[int]:
+        self.wait()
+        return list(list_checkpoints(self.folder))
+
+    def load(self, step: int | None = None) -> dict[str, Any] | None:
+        """The state saved at `step`, or by default the newest whole one; `None` if there is none."""
+        self.wait()
+        if step is None:
+            checkpoint = self.recover()
+        elif step in self.steps():
+            checkpoint = Checkpoint.open(self.folder / folder_name(step))
+        else:
+            raise CheckpointError(f"{self.folder} has no step {step}. It has {self.steps()}.")
+        return checkpoint and {name: checkpoint.read(name) for name in checkpoint.parts}
+
+    def recover(self) -> Checkpoint | None:
+        """Tidies up after a crash, sets damaged checkpoints aside, and returns the newest left."""
+        self._remove_leftovers()
+        checkpoint, damaged = newest_whole(self.folder)
+        for path in damaged:
+            names = (f"damaged-{path.name}" + f"-{n}" * (n > 1) for n in itertools.count(1))
+            aside = next(self.folder / name for name in names if not (self.folder / name).exists())
+            path.rename(aside)
+            log.warning("It is set aside as %s.", aside)
+        return checkpoint
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.wait()
+
+    def _snapshot(self, name: str, part: Encoded) -> Encoded:
+        """Copies the tensors into buffers kept from the last save: fresh memory is far slower."""
+        kept, copies = self._buffers.pop(name, {}), {}
+        for key, tensor in part.tensors.items():
+            if self._peers.rank and key not in part.offsets:
+                continue  # rank 0 writes what all processes have alike
+            buffer = kept.pop(key, None)
+            if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            copies[key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+        self._buffers[name] = copies
+        return Encoded(part.tree, copies, part.offsets)
+
+    def _write(self, step: int, parts: dict[str, Encoded], best_step: int | None) -> None:
+        started = time.monotonic()
+        staging = self.folder / f".staging-{folder_name(step)}"
+        files: Files = {}
+
+        def write_own_files() -> None:
+            for name, part in parts.items():
+                files.update(write_part(staging, name, part, self._peers.rank))
+
+        def publish() -> None:
+            write_manifest(staging, step, best_step, files)
+            self._move_into_place(staging, self.folder / folder_name(step))
+            self._rotate(step, best_step)
+
+        self._together(step, lambda: self._prepare(staging), rank_0_only=True)
+        self._together(step, write_own_files)
+        for others in self._peers.gather(files):
+            files.update(others)
+        self._together(step, publish, rank_0_only=True)
+        self.longest_write = max(self.longest_write, time.monotonic() - started)
+
+    def _together(self, step: int, work: Callable[[], None], rank_0_only: bool = False) -> None:
+        """Does one stage of a save. If it fails in any process, it fails in all."""
+        fault = None
+        try:
+            if self._peers.rank == 0 or not rank_0_only:
+                work()
+        except (OSError, SafetensorError) as error:
+            fault = str(error)
+        if fault := next(filter(None, self._peers.gather(fault)), None):
+            shutil.rmtree(self.folder / f".staging-{folder_name(step)}", ignore_errors=True)
+            raise TrainingFailed(
+                f"Could not save step {step} in {self.folder}: {fault}. Earlier checkpoints are "
+                "whole. Free some disk space or fix the folder's permissions, then resume."
+            )
+
+    def _prepare(self, staging: Path) -> None:
+        self._remove_leftovers()
+        staging.mkdir(parents=True)
+
+    def _move_into_place(self, staging: Path, target: Path) -> None:
+        if target.exists():
+            target.rename(self.folder / f".replaced-{target.name}")
+        staging.rename(target)
+        sync(self.folder)
+
+    def _rotate(self, step: int, best_step: int | None) -> None:
+        for old_step, path in list(list_checkpoints(self.folder).items())[: -self.keep]:
+            if old_step not in (step, best_step):
+                # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+                path.rename(self.folder / f".deleted-{path.name}")
+        self._remove_leftovers()
+
+    def _remove_leftovers(self) -> None:
+        for path in list(self.folder.glob(".*-step-*")):
+            kind, _, name = path.name.partition("-")
+            if kind == ".replaced" and not (self.folder / name).exists():
+                path.rename(self.folder / name)  # killed between the two renames
+            elif kind in (".staging", ".replaced", ".deleted"):
+                shutil.rmtree(path)

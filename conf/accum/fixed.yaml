@@ -1,0 +1,2 @@
+name: fixed
+steps: 2   # micro-batches per step and process

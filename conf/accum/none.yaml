@@ -1,0 +1,2 @@
+# One pass per step and process.
+name: none

@@ -1,0 +1,2 @@
+# The fastest precision that the device has natively.
+name: auto

@@ -1,0 +1,2 @@
+# Mixed precision: the weights stay in fp32.
+name: bf16

@@ -1,0 +1,51 @@
+# Each group picks one file from the folder of its name. Later entries override earlier ones.
+defaults:
+  - _self_
+  - task: char_lm
+  - optim: adamw
+  - sched: linear_warmup
+  - amp: fp32
+  - parallel: auto
+  - accum: auto
+  - experiment: null
+
+seed: 0
+device: auto         # cuda, then mps, then cpu
+compile: false       # torch.compile
+run_dir: null        # outputs/DATE/TIME; with -m, the sweep's folder
+resume: null         # a run or a checkpoint, or auto: continue run_dir if it has a checkpoint
+init_from: null      # a run or a checkpoint whose weights start this run
+
+train:
+  steps: null        # the length in steps...
+  epochs: 3          # ...or in passes over the data
+  batch_size: 32     # rows per step, over all processes and micro-batches
+  clip_norm: 1.0     # global gradient norm; null for none
+  stop_after: null   # save and stop at this step
+  time_limit: null   # save and stop before this duration, such as 3h30m
+  workers: 0         # loader processes
+  ema: null          # decay of a weight average, such as 0.999
+  max_skipped: 10    # non-finite steps in a row before the run fails
+
+eval:
+  every: auto        # steps, epoch, or null for only after the last step; auto is a tenth of the run
+  patience: null     # evaluations without gain before stopping
+  monitor: null      # the metric for best, plateau and patience; null takes the task's
+  mode: null         # min or max; known for the shipped metrics
+  batch_size: null   # null takes train.batch_size
+
+checkpoint:
+  every: 10m         # steps or a duration; null for only the best and the last
+  keep: 2            # the newest so many are kept, and the best
+
+log:
+  every: 10          # steps between records
+  to: [tensorboard]
+
+callbacks: {}        # NAME: {_target_: my_file.MyCallback, ...}
+
+# Hydra itself runs only sweeps. Each job keeps its own config and log.
+hydra:
+  output_subdir: null
+  job:
+    chdir: false

@@ -1,0 +1,3 @@
+name: ddp
+nproc: null          # local processes to start; not needed under torchrun or srun
+find_unused: false   # allow parameters that a step does not use

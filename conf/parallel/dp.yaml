@@ -1,0 +1,2 @@
+# DataParallel: one process over all visible GPUs.
+name: dp

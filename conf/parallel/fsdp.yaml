@@ -1,0 +1,3 @@
+# Shards weights, gradients and optimizer state over the processes.
+name: fsdp
+nproc: null   # local processes to start; not needed under torchrun or srun

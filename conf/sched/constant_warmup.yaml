@@ -1,0 +1,2 @@
+name: ConstantWarmup
+warmup_proportion: 0.1

@@ -1,0 +1,2 @@
+name: CosineWarmup
+warmup_proportion: 0.1

@@ -1,0 +1,2 @@
+# Any scheduler by name or dotted path: sched.name=CosineAnnealingLR. Other keys go to its constructor.
+name: ???

@@ -1,0 +1,2 @@
+name: get_inverse_sqrt_schedule
+warmup_proportion: 0.1

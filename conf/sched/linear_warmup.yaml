@@ -1,0 +1,2 @@
+name: LinearWarmup
+warmup_proportion: 0.1

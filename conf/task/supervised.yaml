@@ -1,0 +1,8 @@
+# A plain model, data set and loss, each as a node with a _target_.
+name: supervised
+model: ???           # an nn.Module
+train: ???           # a Dataset of (input, target)
+val: null
+val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+loss:
+  _target_: torch.nn.CrossEntropyLoss

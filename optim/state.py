@@ -1,0 +1,62 @@
+"""An optimizer's state keyed by parameter name, so that it survives other groups and layouts."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+# Keys of a group that describe this process's optimizer, and never come from a checkpoint.
+_LOCAL_KEYS = {"name", "params", "param_names", "fused", "foreach"}
+_SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
+
+
+class NamedOptimizerState:
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        name_of = {parameter: name for name, parameter in model.named_parameters()}
+        self.parameters = {
+            name_of[p]: p for group in optimizer.param_groups for p in group["params"]
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        packed = self.optimizer.state_dict()
+        name_of = dict(enumerate(self.parameters))
+        state, groups = packed.pop("state"), packed.pop("param_groups")
+        return {
+            "state": {name_of[key]: value for key, value in state.items() if key in name_of},
+            "shared": {key: value for key, value in state.items() if key not in name_of},
+            "groups": [
+                {key: value for key, value in group.items() if key not in ("params", "param_names")}
+                for group in groups
+            ],
+            "extra": packed,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any], same_settings: bool = True) -> None:
+        """Loads the state. Without `same_settings`, the groups keep the settings they have now."""
+        packed = self.optimizer.state_dict() | saved["extra"]
+        for index, name in enumerate(self.parameters):
+            if name in saved["state"]:
+                packed["state"][index] = saved["state"][name]
+        packed["state"] |= saved["shared"]
+
+        keep = set(_LOCAL_KEYS)
+        if not same_settings:
+            # Other keys are still loaded: some optimizers keep running values in their groups.
+            parts = getattr(self.optimizer, "parts", [self.optimizer])
+            keep |= _SCHEDULER_KEYS | {key for part in parts for key in part.defaults}
+        saved_groups = {group.get("name"): group for group in saved["groups"]}
+        for group in packed["param_groups"]:
+            old = saved_groups.get(group.get("name"), {})
+            group.update({key: value for key, value in old.items() if key not in keep})
+
+        self.optimizer.load_state_dict(packed)
+        self._restore_dtypes(saved["state"])
+
+    def _restore_dtypes(self, saved: dict[str, Any]) -> None:
+        """torch casts loaded state to its parameter's dtype, which spoils masks and counters."""
+        for name, parameter in self.parameters.items():
+            for key, value in saved.get(name, {}).items():
+                loaded = self.optimizer.state[parameter].get(key)
+                if isinstance(value, Tensor) and loaded is not None and loaded.dtype != value.dtype:
+                    self.optimizer.state[parameter][key] = value.to(loaded.device)

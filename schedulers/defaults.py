@@ -1,0 +1,82 @@
+"""Fills in the arguments that depend on the run: its length, and each group's rate."""
+
+import logging
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from trainer.arguments import parameters_of
+from trainer.errors import ConfigError
+
+log = logging.getLogger("trainer")
+
+# Every library has its own word for the horizon, and `total_iters` would silently default to 5.
+HORIZON_KEYS = ("num_training_steps", "total_steps", "T_max", "total_iters")
+
+
+def fill_defaults(
+    target: Any, given: dict[str, Any], optimizer: Optimizer, horizon: int | None
+) -> dict[str, Any]:
+    """`given`, with every argument that it leaves open and the run can supply."""
+    accepted = parameters_of(target, skip=1)
+    arguments = {} if horizon is None else _by_horizon(target, given, horizon)
+    arguments = {key: value for key, value in arguments.items() if key in accepted} | given
+
+    if target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR):
+        _fill_cycle(target, arguments, optimizer)
+    if {"min_lr", "min_lr_rate"} <= accepted.keys() and not {"min_lr", "min_lr_rate"} & given.keys():
+        arguments["min_lr_rate"] = 0.1
+    if target.__name__ == "GreedyLR":
+        # Its own floor of 1e-3 lies above most rates, which it could then never lower.
+        arguments.setdefault("min_lr", [group["lr"] / 100 for group in optimizer.param_groups])
+    if target is lr_scheduler.OneCycleLR and horizon is not None:
+        _check_cycle_covers_run(arguments, horizon)
+    return arguments
+
+
+def _by_horizon(target: Any, given: dict[str, Any], horizon: int) -> dict[str, Any]:
+    defaults: dict[str, Any] = dict.fromkeys(HORIZON_KEYS, horizon)
+    if "steps_per_epoch" in given or "num_stable_steps" in given:
+        defaults.clear()  # the length was given another way
+    defaults |= {
+        "num_decay_steps": min(max(1, horizon // 5), horizon - given.get("num_warmup_steps", 0)),
+        "step_size_up": max(1, horizon // 8),
+        "step_size": max(1, -(-horizon // 3)),
+        "T_0": horizon,
+    }
+    if target is lr_scheduler.MultiStepLR:
+        defaults["milestones"] = [max(1, horizon // 2), max(1, horizon * 3 // 4)]
+    if target is lr_scheduler.ExponentialLR:
+        defaults["gamma"] = 0.01 ** (1 / horizon)
+    if target.__name__ == "get_inverse_sqrt_schedule" and not given.get("num_warmup_steps"):
+        defaults["timescale"] = max(1, horizon // 10)
+    return defaults
+
+
+def _fill_cycle(target: Any, arguments: dict[str, Any], optimizer: Optimizer) -> None:
+    """The peak is the optimizer's rate, and groups keep the ratios between their rates."""
+    rates = [group["lr"] for group in optimizer.param_groups]
+    base = optimizer.defaults["lr"]
+    if "max_lr" in arguments and arguments["max_lr"] != base:
+        log.warning("The scheduler's max_lr sets the peak rate, in place of the optimizer's lr.")
+    for key in ("max_lr", "base_lr"):
+        if isinstance(arguments.get(key), float) and base:
+            arguments[key] = [arguments[key] * (rate / base) for rate in rates]
+    peaks = arguments.setdefault("max_lr", rates)
+    if target is lr_scheduler.CyclicLR and "base_lr" not in arguments:
+        arguments["base_lr"] = [peak / 10 for peak in peaks] if base else 0.0
+    has_momentum = "momentum" in optimizer.defaults or "betas" in optimizer.defaults
+    arguments.setdefault("cycle_momentum", has_momentum)
+    if not arguments["cycle_momentum"] and {"base_momentum", "max_momentum"} & arguments.keys():
+        raise ConfigError("base_momentum and max_momentum need sched.cycle_momentum=true.")
+
+
+def _check_cycle_covers_run(arguments: dict[str, Any], horizon: int) -> None:
+    length = arguments.get("total_steps") or arguments.get("epochs", 0) * arguments.get(
+        "steps_per_epoch", 0
+    )
+    if 0 < length < horizon:
+        raise ConfigError(
+            f"OneCycleLR would end after {length} of the run's {horizon} steps, and cannot go on. "
+            "Leave its length out, and it is filled in."
+        )
