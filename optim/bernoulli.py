@@ -1,52 +1,44 @@
 """Random masks that depend on a key alone, and so agree on every process and device.
 
 torch's generators give other numbers on other devices, and on the CPU `bernoulli_` costs many
-times an optimizer step. Here element i's draw is 16 bits of output i // 4 of SplitMix64 (Steele
-et al. 2014), which can be computed for any i directly and with integer operations only.
+optimizer steps. This uses tabulation hashing instead: the key picks a window in each of two fixed
+tables of random bits, and their XOR is the draws. Draws within a window are independent, and there
+are 2⁴⁰ pairs of windows.
 """
 
 import math
+from functools import cache
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-DRAWS_PER_WORD = 4
+WINDOW = 2**18
+OFFSETS = 2**20
 LEVELS = 2**16
 
-GAMMA = 0x9E3779B97F4A7C15
-MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, None))
+
+def thinned(values: Tensor, p: float, key: str, start: int = 0) -> Tensor:
+    """values · Bernoulli(p) / p, by the key's mask from `start` on, a multiple of WINDOW."""
+    left, right = _tables(values.device)
+    mask = left.new_empty(values.numel())
+    for index, draws in enumerate(mask.split(WINDOW), start // WINDOW):
+        bits = xxhash.xxh3_128_intdigest(f"{key}/{index}".encode())
+        a, b, dither = bits % OFFSETS, (bits >> 32) % OFFSETS, (bits >> 96) / 2**32
+        # Rounding at random keeps the probability at p although a draw has only 16 bits.
+        kept_levels = math.floor(p * LEVELS + dither)
+        if kept_levels >= LEVELS:
+            draws.fill_(1)
+        else:
+            torch.bitwise_xor(left[a : a + draws.numel()], right[b : b + draws.numel()], out=draws)
+            draws.lt_(kept_levels - LEVELS // 2)
+    result = torch.empty_like(values).copy_(mask.view(values.shape))
+    return torch.addcmul(values.new_zeros(()), result, values, value=1 / p, out=result)
 
 
-def bernoulli_mask(key: str, p: float, like: Tensor, start: int = 0) -> Tensor:
-    """Elements `start` onwards of the key's endless mask: 1 with probability p, else 0.
-
-    The result has the shape, dtype and device of `like`.
-    """
-    dither, state = divmod(xxhash.xxh3_128_intdigest(key.encode()), 2**64)
-    # Rounding at random keeps the probability exact although a draw has only 16 bits.
-    kept_levels = math.floor(p * LEVELS + dither / 2**64)
-    mask = torch.empty(like.shape, dtype=like.dtype, device=like.device)
-    if kept_levels >= LEVELS:
-        return mask.fill_(1)
-    first, skip = divmod(start, DRAWS_PER_WORD)
-    count = math.ceil((skip + like.numel()) / DRAWS_PER_WORD)
-    draws = splitmix64(state, first, count, like.device).view(torch.int16)
-    draws = draws[skip : skip + like.numel()].view(like.shape)
-    return torch.lt(draws, kept_levels - LEVELS // 2, out=mask)
-
-
-def splitmix64(state: int, first: int, count: int, device: torch.device) -> Tensor:
-    """`count` outputs from the `first` on, counted from 0, as int64."""
-    words = torch.arange(first + 1, first + 1 + count, device=device)
-    words.mul_(_signed(GAMMA)).add_(_signed(state))
-    for shift, multiplier in MIXING_ROUNDS:
-        # torch's shift copies the sign bit in; the generator wants zeros there.
-        words ^= (words >> shift).bitwise_and_(2 ** (64 - shift) - 1)
-        if multiplier:
-            words *= _signed(multiplier)
-    return words
-
-
-def _signed(word: int) -> int:
-    return word - 2**64 if word >= 2**63 else word
+@cache
+def _tables(device: torch.device) -> tuple[Tensor, ...]:
+    # NumPy promises the same raw stream in every release, which a resumed run relies on.
+    words = np.random.PCG64(0).random_raw(2 * (OFFSETS + WINDOW) // 4)
+    return torch.from_numpy(words.view(np.int16)).to(device).chunk(2)

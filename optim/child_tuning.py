@@ -10,15 +10,12 @@ from torch.optim.optimizer import ParamsT
 from trainer.errors import ConfigError, did_you_mean
 from trainer.optim import fisher
 from trainer.optim.base import Group, LocalOptimizer, is_integer, is_number, require
-from trainer.optim.bernoulli import bernoulli_mask
+from trainer.optim.bernoulli import WINDOW, thinned
 from trainer.optim.bert_adamw import BertAdamW
 from trainer.optim.fused import Slot
 
 TASK_FREE, TASK_DRIVEN = "ChildTuning-F", "ChildTuning-D"
 FISHER_SETTINGS = ("fisher_batches", "fisher_match", "fisher_clip")
-
-# The CPU masks and updates this many elements at a time, so that the masked copy stays in cache.
-CPU_PIECE = 2**19
 
 
 class ChildTuningAdamW(BertAdamW):
@@ -176,11 +173,11 @@ class ChildTuningAdamW(BertAdamW):
             if mode == TASK_FREE and share < 1:
                 key = f"{group['seed']}/{step}/{labels[param]}"
                 for start, (piece, grad, *state) in _pieces(slot):
-                    masked = bernoulli_mask(key, share, grad, start).mul_(grad).div_(share)
-                    yield [(piece, masked, *state)]
+                    yield [(piece, thinned(grad, share, key, start), *state)]
             elif mode == TASK_DRIVEN and "mask" in self.state[param]:
                 for _, (piece, grad, *state, mask) in _pieces((*slot, self.state[param]["mask"])):
-                    yield [(piece, grad * mask, *state)]
+                    # As bytes, the mask converts to floats several times faster.
+                    yield [(piece, grad * mask.view(torch.uint8), *state)]
             else:
                 unmasked.append(slot)
         yield unmasked
@@ -196,10 +193,13 @@ class ChildTuningAdamW(BertAdamW):
 
 
 def _pieces(tensors: Slot) -> Iterator[tuple[int, Slot]]:
-    """Matching views of the tensors, each with the flat index of its first element."""
-    size = tensors[0].numel()
-    if size > CPU_PIECE and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
-        for start in range(0, size, CPU_PIECE):
-            yield start, tuple(tensor.view(-1)[start : start + CPU_PIECE] for tensor in tensors)
+    """Matching views of the tensors, each with the flat index of its first element.
+
+    The CPU takes a large tensor in pieces, so that the masked copy stays in its cache.
+    """
+    size, length = tensors[0].numel(), WINDOW * torch.get_num_threads()
+    if size > length and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
+        for start in range(0, size, length):
+            yield start, tuple(tensor.view(-1)[start : start + length] for tensor in tensors)
     else:
         yield 0, tensors
