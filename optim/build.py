@@ -10,7 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.arguments import NotNegative, check_arguments, coerce, parameters_of, require_arguments, takes_any_keyword
+from trainer.arguments import (
+    NotNegative,
+    check_arguments,
+    coerce,
+    parameters_of,
+    require_arguments,
+    takes_any_keyword,
+)
 from trainer.errors import ConfigError
 from trainer.optim.combined import Combined, is_selective, sparse_embeddings, suited_parameters
 from trainer.optim.groups import GroupRules, group_parameters, named_groups
@@ -154,7 +161,9 @@ def _resolve(name: Any, options: Mapping[str, Any]) -> Entry:
 
 
 def _check(target: Any, options: Mapping[str, Any], section: str) -> dict[str, Any]:
-    checked = check_arguments(target, options, section, skip=1, also_known=GROUP_KEYS, complete=False)
+    checked = check_arguments(
+        target, options, section, skip=1, also_known=GROUP_KEYS, complete=False
+    )
     for key in ("lr", "weight_decay"):
         if isinstance(checked.get(key), int | float | str):
             checked[key] = coerce(checked[key], NotNegative, f"{section}.{key}")
@@ -168,9 +177,13 @@ def _construct(
     try:
         optimizer = target(groups, **arguments)
     except (ValueError, RuntimeError) as error:
-        raise ConfigError(f"{target.__name__} refuses the settings of {section}: {error}") from error
+        raise ConfigError(
+            f"{target.__name__} refuses the settings of {section}: {error}"
+        ) from error
     if not isinstance(optimizer, Optimizer):
-        raise ConfigError(f"optim.name must name a torch.optim.Optimizer; {target.__name__} is not.")
+        raise ConfigError(
+            f"optim.name must name a torch.optim.Optimizer; {target.__name__} is not."
+        )
     return optimizer
 
 
@@ -187,7 +200,9 @@ def _fuse_if_safe(target: Any, arguments: dict[str, Any], model: nn.Module) -> d
     return {**arguments, "fused": True} if safe else arguments
 
 
-def _subgroup(group: dict[str, Any], chosen: set[nn.Parameter], inside: bool) -> dict[str, Any] | None:
+def _subgroup(
+    group: dict[str, Any], chosen: set[nn.Parameter], inside: bool
+) -> dict[str, Any] | None:
     """The part of a group that lies inside or outside `chosen`; `None` if that is empty."""
     members = zip(group["param_names"], group["params"], strict=True)
     kept = {name: parameter for name, parameter in members if (parameter in chosen) == inside}

@@ -53,7 +53,8 @@ def suited_parameters(optimizer_class: Any, model: nn.Module) -> set[nn.Paramete
         needs = "sparse gradients, which come from nn.Embedding(..., sparse=True)"
     if not (suited := {parameter for parameter in suited if parameter.requires_grad}):
         raise ConfigError(
-            f"{optimizer_class.__name__} needs {needs}, and this model trains none. Use optim=adamw."
+            f"{optimizer_class.__name__} needs {needs}, and this model trains none. "
+            "Use optim=adamw."
         )
     return suited
 

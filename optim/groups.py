@@ -36,7 +36,7 @@ class NamedGroup:
 
 @dataclass
 class _Placement:
-    """One parameter's group while the rules are applied: the parts of its name, and its settings."""
+    """A parameter's group while the rules are applied: its name in parts, and its settings."""
 
     labels: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -130,7 +130,9 @@ def _layer_depths(model: nn.Module) -> tuple[dict[str, int], int]:
             "optim.layer_decay needs a model with repeated blocks in an nn.ModuleList or "
             "nn.Sequential. Set the rates with optim.groups instead."
         )
-    block_depth = {id(p): depth for depth, block in enumerate(blocks, 1) for p in block.parameters()}
+    block_depth = {
+        id(p): depth for depth, block in enumerate(blocks, 1) for p in block.parameters()
+    }
     depths, reached = {}, 0
     for name, parameter in model.named_parameters():
         reached = block_depth.get(id(parameter), reached)

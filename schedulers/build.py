@@ -7,7 +7,14 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from trainer.arguments import NotNegative, Share, check_arguments, coerce, parameters_of, require_arguments
+from trainer.arguments import (
+    NotNegative,
+    Share,
+    check_arguments,
+    coerce,
+    parameters_of,
+    require_arguments,
+)
 from trainer.errors import ConfigError
 from trainer.registry import SCHEDULERS, Entry, import_object
 from trainer.schedulers.defaults import fill_defaults
@@ -94,8 +101,8 @@ class SchedulerRecipe:
     def build(self, optimizer: Optimizer, total_steps: int | None) -> Any:
         if any(group["lr"] is None for group in optimizer.param_groups):
             raise ConfigError(
-                f"{type(optimizer).__name__} sets its own rate here, so no schedule can take effect. "
-                "Remove optim.relative_step and give optim.lr."
+                f"{type(optimizer).__name__} sets its own rate here, so no schedule can take "
+                "effect. Remove optim.relative_step and give optim.lr."
             )
         target, arguments = self.entry.target, self.arguments_for(optimizer, total_steps)
         require_arguments(target, arguments, "sched", skip=1)
@@ -107,7 +114,9 @@ class SchedulerRecipe:
         except ConfigError:
             raise
         except (ValueError, ZeroDivisionError) as error:
-            raise ConfigError(f"{self.entry.name} refuses the settings of sched: {error}") from error
+            raise ConfigError(
+                f"{self.entry.name} refuses the settings of sched: {error}"
+            ) from error
         if not hasattr(scheduler, "step"):
             raise ConfigError(f"sched.name must name a scheduler; {self.entry.name} has no step.")
         warmup = self.warmup_steps(total_steps)

@@ -24,7 +24,10 @@ def fill_defaults(
 
     if target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR):
         _fill_cycle(target, arguments, optimizer)
-    if {"min_lr", "min_lr_rate"} <= accepted.keys() and not {"min_lr", "min_lr_rate"} & given.keys():
+    if {"min_lr", "min_lr_rate"} <= accepted.keys() and not {
+        "min_lr",
+        "min_lr_rate",
+    } & given.keys():
         arguments["min_lr_rate"] = 0.1
     if target.__name__ == "GreedyLR":
         # Its own floor of 1e-3 lies above most rates, which it could then never lower.

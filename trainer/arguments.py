@@ -135,7 +135,11 @@ def _convert(value: Any, expected: Any) -> Any:
             kinds = inner if fixed else [inner[0] if inner else Any] * len(value)
             items = [_convert(item, kind) for item, kind in zip(value, kinds, strict=True)]
             return tuple(items) if origin is tuple else items
-        if origin not in (list, tuple) and isinstance(value, Collection) and not isinstance(value, str):
+        if (
+            origin not in (list, tuple)
+            and isinstance(value, Collection)
+            and not isinstance(value, str)
+        ):
             return value
     elif origin in _MAPPINGS:
         if isinstance(value, Mapping):

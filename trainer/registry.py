@@ -60,7 +60,7 @@ class Registry:
                 yield Entry(name, source, _load(target))
 
     def register(self, name: Any = None, target: Any = None) -> Any:
-        """Adds a local name. Use it as `@register`, `@register("Name")` or `register("Name", x)`."""
+        """Adds a local name: `@register`, `@register("Name")` or `register("Name", x)`."""
         if callable(name):
             return self.register(name.__name__, name)
         if target is None:
@@ -107,7 +107,10 @@ class Registry:
                 f"{bare} comes from NVIDIA's apex, which is not installed. Install it from "
                 "github.com/NVIDIA/apex, or use AdamW, which is fused already."
             )
-        known = [*self.aliases, *(each for source in self.sources for each in self._contents(source))]
+        known = [
+            *self.aliases,
+            *(each for source in self.sources for each in self._contents(source)),
+        ]
         return (
             f"Unknown {self.kind} {name!r}.{did_you_mean(bare, known)} `trainer list` shows every "
             "name; give your own as a dotted path such as my_file.MyClass."
@@ -149,7 +152,10 @@ def _is_optimizer(name: str, value: Any) -> bool:
 
 def _is_scheduler(name: str, value: Any) -> bool:
     if inspect.isclass(value):
-        return hasattr(value, "get_last_lr") and name not in ("LRScheduler", "LayerWiseDummyScheduler")
+        return hasattr(value, "get_last_lr") and name not in (
+            "LRScheduler",
+            "LayerWiseDummyScheduler",
+        )
     return name.startswith("get_") and "schedule" in name and name != "get_scheduler"
 
 
@@ -178,7 +184,9 @@ SCHEDULERS = Registry(
         "Constant": "transformers:get_constant_schedule",
         "ConstantWarmup": "transformers:get_constant_schedule_with_warmup",
         "CosineWarmup": "transformers:get_cosine_schedule_with_warmup",
-        "CosineWarmupWithRestarts": "transformers:get_cosine_with_hard_restarts_schedule_with_warmup",
+        "CosineWarmupWithRestarts": (
+            "transformers:get_cosine_with_hard_restarts_schedule_with_warmup"
+        ),
         "LinearWarmup": "transformers:get_linear_schedule_with_warmup",
     },
 )
