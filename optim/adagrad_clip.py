@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from trainer.optim.base import Group, LocalOptimizer, require_non_negative
-from trainer.optim.fused import Slot, adagrad_update, at_least_float32
+from trainer.optim.fused import Slot, adagrad_update, at_least_float32, is_sharded
 
 EPS = 1e-10
 
@@ -34,7 +34,6 @@ class AdagradWithGradClip(LocalOptimizer):
     tensor([-0.0200, -0.0200])
     """
 
-    shardable = False  # A shard's norm is not its tensor's.
     _takes_sparse_gradients = True
 
     def __init__(
@@ -86,5 +85,7 @@ def _gradient_norms(slots: list[Slot], decay: float) -> list[float]:
     for param, grad, _ in slots:
         grad = grad.to(at_least_float32(grad.dtype))
         norm = torch.linalg.vector_norm(grad.add(param, alpha=decay) if decay else grad)
+        if is_sharded(norm):  # the limit is on the whole tensor, not on this process's part
+            norm = norm.full_tensor()
         norms.append(norm.to(slots[0][0].device))
     return torch.stack(norms).tolist()

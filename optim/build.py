@@ -1,6 +1,7 @@
 """Builds an optimizer from a plain dict of options."""
 
 import dataclasses
+import inspect
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,6 +35,18 @@ FUSED_ON: dict[Any, set[str]] = {
     torch.optim.Adam: {"cpu", "cuda", "mps"},
     torch.optim.AdamW: {"cpu", "cuda", "mps"},
     torch.optim.Adagrad: {"cpu"},
+}
+
+# Each of these raises on FSDP's shards or gives another result. The tests try every optimizer.
+NEED_WHOLE_TENSORS = {"torch:Adafactor", "torch:Rprop", "transformers:Adafactor"}
+
+_ONLY_IN_TRANSFORMERS_ADAFACTOR = {
+    "relative_step",
+    "scale_parameter",
+    "warmup_init",
+    "clip_threshold",
+    "decay_rate",
+    "beta1",
 }
 
 
@@ -75,8 +88,6 @@ class OptimizerRecipe:
         if "relative_step" in accepted and arguments.setdefault("relative_step", False) is False:
             # transformers' Adafactor takes no lr, and so no schedule, until these are off.
             arguments = {"scale_parameter": False, "lr": 1e-3, **arguments}
-        if entry.target is torch.optim.SGD and arguments.get("fused"):
-            raise ConfigError("Fused SGD skips or corrupts some updates. Remove optim.fused.")
 
         recipe = cls(entry, arguments, rules, coerce(rest or {}, dict, "optim.rest"))
         recipe.trial()
@@ -91,7 +102,7 @@ class OptimizerRecipe:
         """The optimizer on a stand-in parameter, which lets its constructor judge every value."""
         target, name = self.entry.target, self.entry.name
         takes_decay = "weight_decay" in parameters_of(target) or takes_any_keyword(target)
-        if self.rules.no_decay and not takes_decay:
+        if self.rules.no_decay and not (takes_decay or self.rest.get("weight_decay")):
             raise ConfigError(f"{name} has no weight decay. Remove optim.no_decay.")
         if self.rules.layer_decay is not None and self.value_of("lr") is None:
             raise ConfigError("optim.layer_decay needs a rate to scale. Add optim.lr=...")
@@ -102,8 +113,13 @@ class OptimizerRecipe:
             )
 
         def attempt(target: Any, arguments: Mapping[str, Any], section: str) -> Optimizer:
-            stand_in = [{"params": [nn.Parameter(torch.zeros(2, 2))]}]
-            return _construct(target, stand_in, _check(target, arguments, section), section)
+            arguments = _check(target, arguments, section)
+            # torch judges some values only in a step. What is capturable cannot step on the CPU.
+            if self.entry.source == "torch" and not arguments.get("capturable"):
+                sparse = target is torch.optim.SparseAdam
+                if error := _error_in_step(_stand_in(target, arguments, section), sparse):
+                    raise _refusal(target, section, error)
+            return _stand_in(target, arguments, section)
 
         optimizer = attempt(target, self.arguments, "optim")
         if is_selective(target):
@@ -113,42 +129,56 @@ class OptimizerRecipe:
             attempt(target, {**self.arguments, **group.settings}, f"optim.groups[{index}]")
         return optimizer
 
+    def check_shardable(self) -> None:
+        """Refuses an optimizer that would fail on sharded parameters, or give another result."""
+        shipped = f"{self.entry.target.__module__.partition('.')[0]}:{self.entry.name}"
+        if shipped in NEED_WHOLE_TENSORS or not getattr(self.entry.target, "shardable", True):
+            raise ConfigError(
+                f"{self.entry.name} needs whole parameters, and FSDP gives each process a part. "
+                "Use parallel=ddp, or another optimizer such as optim=adamw."
+            )
+
     def build(self, model: nn.Module) -> Optimizer:
         target = self.entry.target
-        groups = group_parameters(model, self.rules, self.value_of("lr"), self._weight_decay())
+        groups = group_parameters(
+            model, self.rules, self.value_of("lr"), self.value_of("weight_decay")
+        )
         for group in groups:
-            settings = {key: value for key, value in group.items() if key not in _MEMBERSHIP}
-            group.update(_check(target, settings, "optim.groups"))
+            group.update(_check(target, _settings(group), "optim.groups"))
         if is_selective(target):
             return self._build_with_rest(model, groups)
-        arguments = _fuse_if_safe(target, self.arguments, model)
-        optimizer = _construct(target, groups, arguments, "optim")
+        optimizer = _construct_for(model, target, groups, self.arguments, "optim")
         if target is torch.optim.Rprop:
             follow_schedule(optimizer)
         return optimizer
-
-    def _weight_decay(self) -> float | None:
-        return self.value_of("weight_decay") or self.rest.get("weight_decay")
 
     def _rest_arguments(self) -> dict[str, Any]:
         shared = {"lr": self.value_of("lr"), "weight_decay": self.value_of("weight_decay") or 0.0}
         return _check(torch.optim.AdamW, {**shared, **self.rest}, "optim.rest")
 
     def _build_with_rest(self, model: nn.Module, groups: list[dict[str, Any]]) -> Optimizer:
-        target, adamw = self.entry.target, torch.optim.AdamW
+        target, adamw, rest = self.entry.target, torch.optim.AdamW, self._rest_arguments()
         suited = suited_parameters(target, model)
         own = [part for group in groups if (part := _subgroup(group, suited, True))]
+        # Grouped again, so that layer decay and no_decay start from AdamW's own settings.
+        groups = group_parameters(model, self.rules, rest["lr"], rest["weight_decay"])
         others = [part for group in groups if (part := _subgroup(group, suited, False))]
-        main = _construct(target, own, self.arguments, "optim")
+        main = _construct_for(model, target, own, self.arguments, "optim")
         if not others:
             return main
+        reached = {key for group in own for key in group} | parameters_of(adamw).keys()
         for group in others:
+            if idle := sorted(group.keys() - reached):
+                raise ConfigError(
+                    f"The parameters of {group['name']!r} in optim.groups go to AdamW, not to "
+                    f"{target.__name__}, so {idle[0]} would have no effect. Remove it."
+                )
             group["name"] = "rest" if group["name"] == "default" else f"rest.{group['name']}"
-        arguments = _fuse_if_safe(adamw, self._rest_arguments(), model)
-        return Combined([main, _construct(adamw, others, arguments, "optim.rest")])
+        return Combined([main, _construct_for(model, adamw, others, rest, "optim.rest")])
 
 
-_MEMBERSHIP = ("name", "params", "param_names")
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: value for k, value in group.items() if k not in ("name", "params", "param_names")}
 
 
 def _resolve(name: Any, options: Mapping[str, Any]) -> Entry:
@@ -157,7 +187,15 @@ def _resolve(name: Any, options: Mapping[str, Any]) -> Entry:
     if name == "AdamW" and "correct_bias" in options:
         log.info("AdamW with correct_bias resolves to BertAdamW: torch's AdamW has no such option.")
         name = "local:BertAdamW"
-    return OPTIMIZERS.resolve(name)
+    if name == "Adafactor" and (theirs := _ONLY_IN_TRANSFORMERS_ADAFACTOR & options.keys()):
+        raise ConfigError(
+            f"Adafactor resolves to torch's, which has no {min(theirs)}. "
+            "For the one that has, use the name transformers:Adafactor."
+        )
+    entry = OPTIMIZERS.resolve(name)
+    if inspect.isclass(entry.target) and not issubclass(entry.target, Optimizer):
+        raise _not_an_optimizer(entry.target)
+    return entry
 
 
 def _check(target: Any, options: Mapping[str, Any], section: str) -> dict[str, Any]:
@@ -167,6 +205,8 @@ def _check(target: Any, options: Mapping[str, Any], section: str) -> dict[str, A
     for key in ("lr", "weight_decay"):
         if isinstance(checked.get(key), int | float | str):
             checked[key] = coerce(checked[key], NotNegative, f"{section}.{key}")
+    if target is torch.optim.SGD and checked.get("fused"):
+        raise ConfigError(f"Fused SGD skips or corrupts some updates. Remove {section}.fused.")
     return checked
 
 
@@ -177,14 +217,52 @@ def _construct(
     try:
         optimizer = target(groups, **arguments)
     except (ValueError, RuntimeError) as error:
-        raise ConfigError(
-            f"{target.__name__} refuses the settings of {section}: {error}"
-        ) from error
+        raise _refusal(target, section, error) from error
     if not isinstance(optimizer, Optimizer):
-        raise ConfigError(
-            f"optim.name must name a torch.optim.Optimizer; {target.__name__} is not."
-        )
+        raise _not_an_optimizer(target)
     return optimizer
+
+
+def _construct_for(
+    model: nn.Module,
+    target: Any,
+    groups: list[dict[str, Any]],
+    arguments: dict[str, Any],
+    section: str,
+) -> Optimizer:
+    """The optimizer for this model: fused where that is safe, refused where it cannot work."""
+    sparse = sparse_embeddings(model)
+    for group in groups:
+        if not sparse.isdisjoint(group["params"]):
+            error = _error_in_step(_stand_in(target, arguments | _settings(group), section), True)
+            if error and "sparse" in str(error).lower():
+                raise ConfigError(
+                    f"{target.__name__} with these settings cannot take the sparse gradients of "
+                    "this model's embedding. Build it with sparse=False, or use optim=sparseadam."
+                )
+    return _construct(target, groups, _fuse_if_safe(target, arguments, model), section)
+
+
+def _stand_in(target: Any, arguments: Mapping[str, Any], section: str) -> Optimizer:
+    return _construct(target, [{"params": [nn.Parameter(torch.zeros(2, 2))]}], arguments, section)
+
+
+def _error_in_step(stand_in: Optimizer, sparse: bool) -> Exception | None:
+    gradient = torch.ones(2, 2)
+    stand_in.param_groups[0]["params"][0].grad = gradient.to_sparse(1) if sparse else gradient
+    try:
+        stand_in.step(lambda: 0.0)
+    except (ValueError, RuntimeError, IndexError) as error:
+        return error
+    return None
+
+
+def _refusal(target: Any, section: str, error: Exception) -> ConfigError:
+    return ConfigError(f"{target.__name__} refuses the settings of {section}: {error}")
+
+
+def _not_an_optimizer(target: Any) -> ConfigError:
+    return ConfigError(f"optim.name must name a torch.optim.Optimizer; {target.__name__} is not.")
 
 
 def _fuse_if_safe(target: Any, arguments: dict[str, Any], model: nn.Module) -> dict[str, Any]:

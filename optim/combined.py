@@ -19,6 +19,11 @@ class Combined(Optimizer):
         self.defaults = parts[0].defaults
         self._share()
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not any(param_group is group for part in self.parts for group in part.param_groups):
+            raise ConfigError("No part would update a new group. Build the optimizer again.")
+        super().add_param_group(param_group)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure is not None else None
         for part in self.parts:

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
+from trainer.arguments import needs_argument
 from trainer.errors import ConfigError
 from trainer.optim.base import is_integer, is_number, require, require_flag
 
@@ -64,9 +65,9 @@ class GradientMerge:
             require(is_number(clip_norm) and clip_norm > 0, "clip_norm", "above 0", clip_norm)
         if isinstance(inner_optimizer, torch.optim.LBFGS):
             raise ConfigError("LBFGS recomputes its gradient, so accumulate inside its closure.")
-        if isinstance(scheduler, ReduceLROnPlateau):
+        if scheduler is not None and needs_argument(scheduler.step):
             raise ConfigError(
-                "ReduceLROnPlateau needs a metric. Leave it out and step it yourself."
+                f"{type(scheduler).__name__} needs a metric. Leave it out and step it yourself."
             )
         self.inner_optimizer = inner_optimizer
         self.k_steps = k_steps

@@ -5,12 +5,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.optim.fused import is_sharded
+
 # Keys of a group that describe this process's optimizer, and never come from a checkpoint.
 _LOCAL_KEYS = {"name", "params", "param_names", "fused", "foreach"}
 _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 
 
 class NamedOptimizerState:
+    """Saves and loads `optimizer`, whose parameters belong to the bare `model`."""
+
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         name_of = {parameter: name for name, parameter in model.named_parameters()}
@@ -35,9 +39,14 @@ class NamedOptimizerState:
     def load_state_dict(self, saved: dict[str, Any], same_settings: bool = True) -> None:
         """Loads the state. Without `same_settings`, the groups keep the settings they have now."""
         packed = self.optimizer.state_dict() | saved["extra"]
+        state = {
+            name: {key: _placed_like(parameter, value) for key, value in values.items()}
+            for name, parameter in self.parameters.items()
+            if (values := saved["state"].get(name)) is not None
+        }
         for index, name in enumerate(self.parameters):
-            if name in saved["state"]:
-                packed["state"][index] = saved["state"][name]
+            if name in state:
+                packed["state"][index] = state[name]
         packed["state"] |= saved["shared"]
 
         keep = set(_LOCAL_KEYS)
@@ -51,12 +60,23 @@ class NamedOptimizerState:
             group.update({key: value for key, value in old.items() if key not in keep})
 
         self.optimizer.load_state_dict(packed)
-        self._restore_dtypes(saved["state"])
+        self._restore_dtypes(state)
 
     def _restore_dtypes(self, saved: dict[str, Any]) -> None:
         """torch casts loaded state to its parameter's dtype, which spoils masks and counters."""
         for name, parameter in self.parameters.items():
             for key, value in saved.get(name, {}).items():
                 loaded = self.optimizer.state[parameter].get(key)
-                if isinstance(value, Tensor) and loaded is not None and loaded.dtype != value.dtype:
+                both_tensors = isinstance(value, Tensor) and isinstance(loaded, Tensor)
+                if both_tensors and loaded.dtype != value.dtype:
                     self.optimizer.state[parameter][key] = value.to(loaded.device)
+
+
+def _placed_like(parameter: Any, value: Any) -> Any:
+    """For a sharded parameter, this process's part of a state tensor that was saved whole."""
+    whole = isinstance(value, Tensor) and not is_sharded(value) and value.shape == parameter.shape
+    if not (whole and is_sharded(parameter)):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)

@@ -1,15 +1,21 @@
 """Builds a scheduler from a plain dict of options."""
 
 import itertools
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from torch.optim import Optimizer, lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.arguments import (
+    Count,
+    Fraction,
     NotNegative,
+    Positive,
     Share,
+    Whole,
     check_arguments,
     coerce,
     parameters_of,
@@ -17,10 +23,22 @@ from trainer.arguments import (
 )
 from trainer.errors import ConfigError
 from trainer.registry import SCHEDULERS, Entry, import_object
-from trainer.schedulers.defaults import fill_defaults
-from trainer.schedulers.warmup import Warmup
+from trainer.schedulers.defaults import HORIZON_KEYS, fill_defaults
+from trainer.schedulers.warmup import Warmup, takes_metric
+
+log = logging.getLogger("trainer")
 
 WARMUP_KEYS = ("warmup_proportion", "num_warmup_steps")
+
+# The libraries accept any number for these, and then fail mid-run or make the rate negative.
+_RANGES: dict[str, Any] = {
+    **dict.fromkeys((*HORIZON_KEYS, "step_size", "step_size_up", "timescale"), Count),
+    **dict.fromkeys(("step_size_down", "num_decay_steps", "num_stable_steps", "patience"), Whole),
+    **dict.fromkeys(("gamma", "factor", "num_cycles", "div_factor", "final_div_factor"), Positive),
+    **dict.fromkeys(("base_lr", "max_lr", "min_lr", "eta_min", "lr_end", "power"), NotNegative),
+    **dict.fromkeys(("min_lr_rate", "min_lr_ratio", "warmup_lr_rate"), Share),
+    "pct_start": Fraction,
+}
 
 # These two pass any keyword on to a class, whose signature is the one to check against.
 _CLASS_BEHIND = {
@@ -54,7 +72,7 @@ class SchedulerRecipe:
     num_warmup_steps: float | None
 
     @classmethod
-    def read(cls, opts: Mapping[str, Any]) -> "SchedulerRecipe":
+    def read(cls, opts: Mapping[str, Any]) -> Self:
         options = dict(opts)
         entry = resolve_scheduler(options.pop("name", None))
         proportion, steps = (options.pop(key, None) for key in WARMUP_KEYS)
@@ -64,6 +82,11 @@ class SchedulerRecipe:
             )
         proportion = coerce(proportion, Share | None, "sched.warmup_proportion")
         steps = coerce(steps, NotNegative | None, "sched.num_warmup_steps")
+        if steps is not None and 0 < steps < 1:
+            raise ConfigError(
+                f"sched.num_warmup_steps counts steps, and {steps} is less than one. "
+                f"For a share of the run, use sched.warmup_proportion={steps}."
+            )
 
         accepted = parameters_of(entry.target)
         # Null stands for "fill it in", so that a YAML file can list such a key.
@@ -75,6 +98,9 @@ class SchedulerRecipe:
         arguments = check_arguments(
             entry.target, options, "sched", skip=skip, also_known=WARMUP_KEYS, complete=False
         )
+        for key in _RANGES.keys() & arguments.keys():
+            if entry.source in SCHEDULERS.libraries and not isinstance(arguments[key], list):
+                arguments[key] = coerce(arguments[key], _RANGES[key], f"sched.{key}")
         return cls(entry, arguments, proportion, steps)
 
     def warmup_steps(self, total_steps: int | None) -> float:
@@ -91,6 +117,11 @@ class SchedulerRecipe:
 
     def arguments_for(self, optimizer: Optimizer, total_steps: int | None) -> dict[str, Any]:
         """What the constructor gets: the given arguments and those filled in."""
+        if any(group.get("lr") is None for group in optimizer.param_groups):
+            raise ConfigError(
+                f"{type(optimizer).__name__} sets its own rate here, so no schedule can take "
+                "effect. Remove optim.relative_step and give optim.lr."
+            )
         warmup, given, horizon = self.warmup_steps(total_steps), self.arguments, total_steps
         if self.has_own_warmup:
             given = {**given, "num_warmup_steps": warmup}
@@ -99,13 +130,14 @@ class SchedulerRecipe:
         return fill_defaults(self.entry.target, given, optimizer, horizon)
 
     def build(self, optimizer: Optimizer, total_steps: int | None) -> Any:
-        if any(group["lr"] is None for group in optimizer.param_groups):
-            raise ConfigError(
-                f"{type(optimizer).__name__} sets its own rate here, so no schedule can take "
-                "effect. Remove optim.relative_step and give optim.lr."
-            )
         target, arguments = self.entry.target, self.arguments_for(optimizer, total_steps)
         require_arguments(target, arguments, "sched", skip=1)
+        cycles = target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+        lr = optimizer.defaults.get("lr")
+        if cycles and self.arguments.get("max_lr", lr) != lr:
+            log.warning(
+                "The scheduler's max_lr sets the peak rate, in place of the optimizer's lr."
+            )
         try:
             if target in (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
                 scheduler = _build_composite(target, arguments, optimizer, total_steps)
@@ -113,7 +145,7 @@ class SchedulerRecipe:
                 scheduler = target(optimizer, **arguments)
         except ConfigError:
             raise
-        except (ValueError, ZeroDivisionError) as error:
+        except (ValueError, KeyError, ZeroDivisionError) as error:
             raise ConfigError(
                 f"{self.entry.name} refuses the settings of sched: {error}"
             ) from error
@@ -138,9 +170,9 @@ def resolve_scheduler(name: Any) -> Entry:
 def _build_composite(
     target: Any, arguments: dict[str, Any], optimizer: Optimizer, total_steps: int | None
 ) -> Any:
-    """SequentialLR or ChainedScheduler, whose `schedulers` are given as dicts of options."""
+    """SequentialLR or ChainedScheduler, whose `schedulers` may be dicts of options."""
     parts = arguments.get("schedulers")
-    if not parts or not all(isinstance(part, Mapping) for part in parts):
+    if not parts or not all(isinstance(part, Mapping | LRScheduler) for part in parts):
         raise ConfigError(
             f"{target.__name__} needs its parts, as in "
             "sched.schedulers=[{name:ConstantLR},{name:ExponentialLR,gamma:0.9}]."
@@ -150,9 +182,14 @@ def _build_composite(
         bounds = itertools.pairwise([0, *arguments["milestones"], total_steps])
         lengths = [max(1, end - start) for start, end in bounds]
     built = [
-        SchedulerRecipe.read(part).build(optimizer, length)
+        SchedulerRecipe.read(part).build(optimizer, length) if isinstance(part, Mapping) else part
         for part, length in zip(parts, lengths, strict=True)
     ]
     if any(isinstance(part, Warmup) for part in built):
         raise ConfigError(f"Give the warm-up to {target.__name__} itself, not to one of its parts.")
+    if any(map(takes_metric, built)):
+        raise ConfigError(
+            f"{target.__name__} cannot pass a metric on to its parts. For a warm-up before "
+            "such a scheduler, choose it directly and add sched.warmup_proportion."
+        )
     return target(**{**arguments, "optimizer": optimizer, "schedulers": built})

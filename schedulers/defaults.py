@@ -1,14 +1,11 @@
 """Fills in the arguments that depend on the run: its length, and each group's rate."""
 
-import logging
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
 from trainer.arguments import parameters_of
 from trainer.errors import ConfigError
-
-log = logging.getLogger("trainer")
 
 # Every library has its own word for the horizon, and `total_iters` would silently default to 5.
 HORIZON_KEYS = ("num_training_steps", "total_steps", "T_max", "total_iters")
@@ -34,15 +31,18 @@ def fill_defaults(
         arguments.setdefault("min_lr", [group["lr"] / 100 for group in optimizer.param_groups])
     if target is lr_scheduler.OneCycleLR and horizon is not None:
         _check_cycle_covers_run(arguments, horizon)
+    if {"num_training_steps", "num_warmup_steps"} <= arguments.keys():
+        _check_room_for_decay(target, arguments)
     return arguments
 
 
 def _by_horizon(target: Any, given: dict[str, Any], horizon: int) -> dict[str, Any]:
     defaults: dict[str, Any] = dict.fromkeys(HORIZON_KEYS, horizon)
+    after_warmup = max(0, horizon - given.get("num_warmup_steps", 0))
     if "steps_per_epoch" in given or "num_stable_steps" in given:
         defaults.clear()  # the length was given another way
     defaults |= {
-        "num_decay_steps": min(max(1, horizon // 5), horizon - given.get("num_warmup_steps", 0)),
+        "num_decay_steps": min(max(1, horizon // 5), after_warmup),
         "step_size_up": max(1, horizon // 8),
         "step_size": max(1, -(-horizon // 3)),
         "T_0": horizon,
@@ -50,7 +50,7 @@ def _by_horizon(target: Any, given: dict[str, Any], horizon: int) -> dict[str, A
     if target is lr_scheduler.MultiStepLR:
         defaults["milestones"] = [max(1, horizon // 2), max(1, horizon * 3 // 4)]
     if target is lr_scheduler.ExponentialLR:
-        defaults["gamma"] = 0.01 ** (1 / horizon)
+        defaults["gamma"] = 0.01 ** (1 / max(1, horizon))
     if target.__name__ == "get_inverse_sqrt_schedule" and not given.get("num_warmup_steps"):
         defaults["timescale"] = max(1, horizon // 10)
     return defaults
@@ -58,10 +58,9 @@ def _by_horizon(target: Any, given: dict[str, Any], horizon: int) -> dict[str, A
 
 def _fill_cycle(target: Any, arguments: dict[str, Any], optimizer: Optimizer) -> None:
     """The peak is the optimizer's rate, and groups keep the ratios between their rates."""
-    rates = [group["lr"] for group in optimizer.param_groups]
-    base = optimizer.defaults["lr"]
-    if "max_lr" in arguments and arguments["max_lr"] != base:
-        log.warning("The scheduler's max_lr sets the peak rate, in place of the optimizer's lr.")
+    rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+    # Where every group has a rate of its own, the optimizer's is a default that nobody chose.
+    base = optimizer.defaults["lr"] if optimizer.defaults.get("lr") in rates else max(rates)
     for key in ("max_lr", "base_lr"):
         if isinstance(arguments.get(key), float) and base:
             arguments[key] = [arguments[key] * (rate / base) for rate in rates]
@@ -82,4 +81,16 @@ def _check_cycle_covers_run(arguments: dict[str, Any], horizon: int) -> None:
         raise ConfigError(
             f"OneCycleLR would end after {length} of the run's {horizon} steps, and cannot go on. "
             "Leave its length out, and it is filled in."
+        )
+
+
+def _check_room_for_decay(target: Any, arguments: dict[str, Any]) -> None:
+    total, warmup = arguments["num_training_steps"], arguments["num_warmup_steps"]
+    # Polynomial decay would divide by zero after the last step, and WSD would jump.
+    polynomial = target.__name__ == "get_polynomial_decay_schedule_with_warmup"
+    decay = 1 if polynomial else arguments.get("num_decay_steps")
+    if decay and warmup + decay > total:
+        raise ConfigError(
+            f"A warm-up of {warmup} steps and a decay of {decay} do not fit in {total} steps. "
+            "Shorten the warm-up or the decay."
         )

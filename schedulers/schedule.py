@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from trainer.arguments import parameters_of
+from trainer.arguments import needs_argument, parameters_of
 from trainer.errors import ConfigError
 from trainer.schedulers.build import SchedulerRecipe
 from trainer.schedulers.warmup import Warmup, takes_metric
@@ -17,6 +17,9 @@ _EVIDENCE = ("best", "num_bad_epochs", "num_good_epochs", "cooldown_counter", "w
 
 
 class Schedule:
+    """A scheduler as the trainer drives it: `advance` after each step, `observe` after each
+    evaluation."""
+
     def __init__(
         self, recipe: SchedulerRecipe, optimizer: Optimizer, total_steps: int, mode: str
     ) -> None:
@@ -105,5 +108,4 @@ class Schedule:
 
 def _wants_direction(target: Any) -> bool:
     step = getattr(target, "step", None)
-    needs_metric = step and any(p.default is p.empty for p in parameters_of(step, 1).values())
-    return bool(needs_metric) and "mode" in parameters_of(target)
+    return step is not None and needs_argument(step, skip=1) and "mode" in parameters_of(target)

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainer.arguments import parameters_of
+from trainer.arguments import needs_argument
 
 
 def takes_metric(scheduler: Any) -> bool:
     """Whether the scheduler steps on a validation metric, as ReduceLROnPlateau does."""
     if isinstance(scheduler, Warmup):
         return takes_metric(scheduler.inner)
-    return any(p.default is p.empty for p in parameters_of(scheduler.step).values())
+    return needs_argument(scheduler.step)
 
 
 class Warmup(LRScheduler):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trainer.callback import Callback
     from trainer.commands.train import run
     from trainer.errors import TrainerError
+    from trainer.haystack import get_scheduler, initialize_optimizer, optimize_model
     from trainer.registry import register_optimizer, register_scheduler, register_task
     from trainer.task import Task
 
@@ -22,6 +23,9 @@ __all__ = [
     "Callback",
     "Task",
     "TrainerError",
+    "get_scheduler",
+    "initialize_optimizer",
+    "optimize_model",
     "register_optimizer",
     "register_scheduler",
     "register_task",
@@ -32,6 +36,9 @@ _HOMES = {
     "Callback": "callback",
     "Task": "task",
     "TrainerError": "errors",
+    "get_scheduler": "haystack",
+    "initialize_optimizer": "haystack",
+    "optimize_model": "haystack",
     "register_optimizer": "registry",
     "register_scheduler": "registry",
     "register_task": "registry",

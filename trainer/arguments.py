@@ -3,6 +3,7 @@
 import collections.abc
 import inspect
 import math
+import numbers
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -47,6 +48,10 @@ def parameters_of(target: Callable[..., Any], skip: int = 0) -> dict[str, inspec
     return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
+def needs_argument(target: Callable[..., Any], skip: int = 0) -> bool:
+    return any(p.default is p.empty for p in parameters_of(target, skip).values())
+
+
 def takes_any_keyword(target: Callable[..., Any]) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
 
@@ -67,18 +72,11 @@ def check_arguments(
     """
     prefix = f"{section}." if section else ""
     parameters = parameters_of(target, skip)
-    try:
-        hints = typing.get_type_hints(
-            target.__init__ if inspect.isclass(target) else target, include_extras=True
-        )
-    except (NameError, TypeError):  # annotations that exist only for a type checker
-        hints = {}
-
     checked = {}
     for key, value in given.items():
         if key in parameters:
             default = parameters[key].default
-            expected = hints.get(key, _type_like(default))
+            expected = _expected_type(target, parameters[key])
             unchecked = (value is None and default is None) or _is_target_node(value)
             checked[key] = value if unchecked else coerce(value, expected, prefix + key)
         elif takes_any_keyword(target):
@@ -96,12 +94,25 @@ def check_arguments(
     return checked
 
 
+def _expected_type(target: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """Reads one annotation at a time, since some name what only a type checker imports."""
+    if parameter.annotation is parameter.empty:
+        return _type_like(parameter.default)
+    function = inspect.unwrap(target.__init__ if inspect.isclass(target) else target)
+    names = vars(collections.abc) | {"Path": Path} | getattr(function, "__globals__", {})
+    holder = types.SimpleNamespace(__annotations__={"value": parameter.annotation})
+    try:
+        return typing.get_type_hints(holder, names, include_extras=True)["value"]
+    except (NameError, TypeError, AttributeError, SyntaxError):
+        return _type_like(parameter.default)
+
+
 def require_arguments(
     target: Callable[..., Any], given: Collection[str], section: str, skip: int = 0
 ) -> None:
     required = [name for name, p in parameters_of(target, skip).items() if p.default is p.empty]
     if missing := [name for name in required if name not in given]:
-        wanted = " ".join(f"{section}.{name}=..." for name in missing)
+        wanted = " ".join(f"{section}.{name}=...".lstrip(".") for name in missing)
         raise ConfigError(f"{target.__name__} needs {', '.join(missing)}. Add {wanted}")
 
 
@@ -109,7 +120,7 @@ def coerce(value: Any, expected: Any, key: str) -> Any:
     """`value` as the type `expected`, so that 1e5 can be a count and 1 a rate."""
     try:
         return _convert(value, expected)
-    except ValueError:
+    except (ValueError, OverflowError):
         choices = _choices(expected)
         word = value[0] if isinstance(value, list) and len(value) == 1 else value
         hint = did_you_mean(word, choices) if isinstance(word, str) else ""
@@ -119,7 +130,7 @@ def coerce(value: Any, expected: Any, key: str) -> Any:
 
 def _convert(value: Any, expected: Any) -> Any:
     origin, inner = typing.get_origin(expected) or expected, typing.get_args(expected)
-    number = isinstance(value, int | float) and not isinstance(value, bool) and value == value
+    number = isinstance(value, numbers.Real) and not isinstance(value, bool) and value == value
     if origin is Annotated:
         converted = _convert(value, inner[0])
         if all(rule.holds(converted) for rule in inner[1:] if isinstance(rule, Rule)):

@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -40,7 +41,8 @@ class Registry:
         """Finds `Name`, `source:Name` or `module.Name`."""
         pinned, _, bare = self.aliases.get(name, name).rpartition(":")
         if not pinned and "." in bare:
-            return Entry(bare.rpartition(".")[2], bare.rpartition(".")[0], import_object(bare))
+            module, _, attribute = bare.rpartition(".")
+            return Entry(attribute, module, _load(bare))
         if pinned and pinned not in self.sources:
             raise ConfigError(
                 f"Unknown source {pinned!r} in {name!r}.{did_you_mean(pinned, self.sources)} "
@@ -49,6 +51,8 @@ class Registry:
         if pinned != LOCAL:
             bare = self.aliases.get(bare, bare).rpartition(":")[2]
         for source in [pinned] if pinned else self.sources:
+            if source == LOCAL and bare in self.local:  # spares the search for entry points
+                return Entry(bare, source, _load(self.local[bare]))
             if bare in (found := self._contents(source)):
                 return Entry(bare, source, _load(found[bare]))
         raise ConfigError(self._explain_missing(name, bare))
@@ -57,7 +61,12 @@ class Registry:
         """Everything that can be named, in the order of the search."""
         for source in self.sources:
             for name, target in sorted(self._contents(source).items()):
-                yield Entry(name, source, _load(target))
+                try:
+                    loaded = _load(target)
+                except (ImportError, ConfigError) as error:  # one broken plugin hides no others
+                    warnings.warn(f"The {self.kind} {name!r} fails to load: {error}", stacklevel=2)
+                else:
+                    yield Entry(name, source, loaded)
 
     def register(self, name: Any = None, target: Any = None) -> Any:
         """Adds a local name: `@register`, `@register("Name")` or `register("Name", x)`."""
@@ -86,7 +95,7 @@ class Registry:
     def _contents(self, source: str) -> dict[str, Any]:
         if source == LOCAL:
             plugins = importlib.metadata.entry_points(group=f"trainer.{self.kind}s")
-            return {point.name: point.value.replace(":", ".") for point in plugins} | self.local
+            return {point.name: f"{point.module}.{point.attr}" for point in plugins} | self.local
         try:
             module = importlib.import_module(self.libraries[source])
         except ImportError:
@@ -97,7 +106,8 @@ class Registry:
         return {
             name: value
             for name, value in public.items()
-            if getattr(value, "__module__", "").startswith(source) and self.belongs(name, value)
+            if str(getattr(value, "__module__", "")).startswith(source)
+            and self.belongs(name, value)
         }
 
     def _explain_missing(self, name: str, bare: str) -> str:
@@ -122,7 +132,7 @@ def import_object(path: str) -> Any:
     parts = path.split(".")
     if not all(part.isidentifier() for part in parts):
         raise ConfigError(f"{path!r} is not a dotted path. Write it as my_file.MyClass.")
-    if importlib.util.find_spec(parts[0]) is None:
+    if parts[0] not in sys.modules and importlib.util.find_spec(parts[0]) is None:
         raise ConfigError(
             f"Cannot import {path}: there is no module {parts[0]!r}. Run the command in the folder "
             f"that holds {parts[0]}.py, or install the package."
@@ -141,7 +151,10 @@ def import_object(path: str) -> Any:
 
 
 def _load(target: str | Callable[..., Any]) -> Callable[..., Any]:
-    return import_object(target) if isinstance(target, str) else target
+    found = import_object(target) if isinstance(target, str) else target
+    if not callable(found):
+        raise ConfigError(f"{target} is not a class or function. Name one, as in my_file.MyClass.")
+    return found
 
 
 def _is_optimizer(name: str, value: Any) -> bool:
