@@ -1,10 +1,13 @@
 """Prepared data, made once and shared by every run and process."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import xxhash
 from filelock import FileLock
 
 from trainer.errors import DataError
@@ -15,6 +18,12 @@ def cache_root() -> Path:
     if chosen := os.environ.get("TRAINER_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steady-trainer"
+
+
+def digest(value: Any) -> str:
+    """A checksum of plain values and bytes, for use in a key."""
+    text = json.dumps(value, sort_keys=True, default=xxhash.xxh3_128_hexdigest)
+    return xxhash.xxh3_128_hexdigest(text.encode())
 
 
 def cached(key: str, prepare: Callable[[Path], None]) -> Path:

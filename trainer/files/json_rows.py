@@ -1,4 +1,4 @@
-"""JSON Lines and JSON, read as a stream of objects whichever of the two the file turns out to be."""
+"""JSON Lines and JSON, read as a stream of objects whichever of the two a file holds."""
 
 import json
 import re
@@ -118,7 +118,7 @@ class _Stream:
         if end - self.position > MAX_ROW_CHARACTERS:
             raise too_long(place)
         brackets = sum(self.text.count(sign, self.position, end) for sign in "[{")
-        if brackets > MAX_NESTING and _is_deeper(value, MAX_NESTING):
+        if brackets > MAX_NESTING and is_too_deep(value):
             raise too_deep(place)
         self._advance(end)
         return value
@@ -135,11 +135,11 @@ class _Stream:
         return bool(more)
 
 
-def _is_deeper(value: Any, levels: int) -> bool:
+def is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
     if not isinstance(value, dict | list):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
+    return levels == 0 or any(is_too_deep(item, levels - 1) for item in items)
 
 
 def too_deep(place: str) -> DataError:

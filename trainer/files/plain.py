@@ -32,6 +32,16 @@ def read_plain(path: Path, request: Request) -> Iterator[Row]:
             yield Row(origin, number, [text], {})
 
 
+def pieces(text: str) -> Iterator[str]:
+    """A text in parts that a tokenizer can take one by one."""
+    rest = text[:PIECE_CHARACTERS]
+    for start in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
+        piece, rest = cut(rest)
+        yield piece
+        rest += text[start : start + PIECE_CHARACTERS]
+    yield rest
+
+
 def cut(text: str) -> tuple[str, str]:
     """Splits off as much of a text as can be tokenised without knowing what follows."""
     match = LAST_WORD_GAP.match(text) or LAST_LINE_END.match(text)

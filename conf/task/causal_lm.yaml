@@ -1,0 +1,23 @@
+# @package _global_
+task:
+  name: causal_lm
+  model: ???           # a Hugging Face name or a folder
+  train: ???           # a file, folder, glob, list of them, or hf://OWNER/NAME
+  val: null
+  val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+  text: null           # a column of documents to pack into blocks: text unless set. Or...
+  prompt: null         # ...two columns, of which only the response is trained on, or...
+  response: null
+  messages: null       # ...a column of conversations for the chat template of the model
+  separator: null      # between prompt and response: a line break unless set
+  columns: null        # the column names of a file without a header
+  max_length: null     # in tokens; 1024 unless set, or the limit of the model if lower
+  revision: null       # a branch, tag or commit of a model on the Hub
+  lora: null           # a rank, such as 8, to train adapters only
+  lora_alpha: null     # twice the rank unless set
+  lora_dropout: null
+  lora_targets: null   # endings of layer names; null takes every linear layer in the blocks
+  gradient_checkpointing: false
+train:
+  epochs: 3
+  batch_size: 8

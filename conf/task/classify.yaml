@@ -1,0 +1,21 @@
+# @package _global_
+task:
+  name: classify
+  model: ???           # a Hugging Face name or a folder
+  train: ???           # a file, folder, glob, list of them, or hf://OWNER/NAME
+  val: null
+  val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+  text: text           # a column, or two as [a,b]
+  label: label
+  kind: auto           # classes or regression; auto takes numbers with fractions for regression
+  columns: null        # the column names of a file without a header
+  max_length: null     # in tokens; 512 unless set, or the limit of the model if lower
+  revision: null       # a branch, tag or commit of a model on the Hub
+  lora: null           # a rank, such as 8, to train adapters only
+  lora_alpha: null     # twice the rank unless set
+  lora_dropout: null
+  lora_targets: null   # endings of layer names; null takes every linear layer in the blocks
+  gradient_checkpointing: false
+train:
+  epochs: 3
+  batch_size: 32

@@ -1,0 +1,1 @@
+"""What the tasks that fine-tune a Hugging Face model share."""

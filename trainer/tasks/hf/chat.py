@@ -1,0 +1,132 @@
+"""Conversations: checked, rendered by the model's template, with the assistant's tokens marked."""
+
+import json
+from bisect import bisect_right
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from trainer.errors import DataError
+from trainer.files.cells import text_of
+from trainer.files.hub import first_line
+from trainer.files.json_rows import is_too_deep, too_deep
+from trainer.files.rows import Row, shown
+
+ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+ROLES |= {"human": "user", "gpt": "assistant"}  # as ShareGPT files have them
+SHAPE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
+
+Message = dict[str, Any]
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    place: str
+
+
+def read_chat(row: Row, column: str) -> Chat:
+    """The messages in a row's only value: a list, or a table's cell that holds one as JSON."""
+    value = row.values[0]
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except RecursionError:
+            raise too_deep(row.place) from None
+        except ValueError:
+            pass
+        if is_too_deep(value):
+            raise too_deep(row.place)
+    if not (isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
+        raise DataError(f"{row.place}: {column} must be a list like {SHAPE}, not {shown(value)}.")
+    return Chat([_message(item, row, column) for item in value], row.place)
+
+
+def _message(given: dict[str, Any], row: Row, column: str) -> Message:
+    # Parquet gives every message the fields of all the others, as nulls.
+    fields = {key: value for key, value in given.items() if value is not None}
+    role = fields.pop("role", None) or fields.pop("from", None)
+    content = fields.pop("content" if "content" in fields else "value", None)
+    if (known := ROLES.get(str(role).strip().lower())) is None:
+        raise DataError(
+            f"{row.place}: a message has the role {shown(role)}. Use system, user or assistant."
+        )
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    text = text_of(content, row, f"the content of a message in {column}")
+    is_missing = content is None or (known == "assistant" and not text.strip())
+    if is_missing and not fields.get("tool_calls"):
+        raise DataError(
+            f"{row.place}: a message from the {known} has no content. Add or remove it."
+        )
+    return {"role": known, "content": text, **fields}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def render(tokenizer: Any, chat: Chat, turns: int | None = None, then_reply: bool = False) -> str:
+    try:
+        return tokenizer.apply_chat_template(
+            chat.messages[:turns], tokenize=False, add_generation_prompt=then_reply
+        )
+    except Exception as error:  # a template raises whatever its author chose
+        raise DataError(
+            f"{chat.place}: the model's chat template refuses this conversation "
+            f"({first_line(error)}). Correct the row."
+        ) from None
+
+
+def tokenise_chat(tokenizer: Any, chat: Chat, max_length: int) -> tuple[list[int], list[int]]:
+    """The tokens up to the last reply, and 1 for those that the assistant writes."""
+    text = render(tokenizer, chat)
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    ends = [end for _, end in encoded["offset_mapping"]]
+    trained: list[int] = []
+    for turn, message in enumerate(chat.messages):
+        if message["role"] != "assistant" or turn == 0:
+            continue
+        first, last = (bisect_right(ends, at) for at in _reply_span(tokenizer, chat, turn, text))
+        trained += [0] * (first - len(trained))
+        trained += [1] * (last - len(trained))
+        if 1 in trained and len(trained) - trained.index(1) > max_length:
+            break  # the rest would be truncated, and each turn costs a rendering of all before it
+    if 1 not in trained[1:]:
+        raise _unclear(chat)
+    return encoded["input_ids"][: len(trained)], trained
+
+
+def _reply_span(tokenizer: Any, chat: Chat, turn: int, text: str) -> tuple[int, int]:
+    """Where a reply is in the whole text: after the prompt for it, through its closing token."""
+    content = chat.messages[turn]["content"].strip()
+    so_far = render(tokenizer, chat, turn + 1).rstrip()
+    start = _shared(text, render(tokenizer, chat, turn, then_reply=True))
+    end = _shared(text, so_far)
+    if content in text[start:end]:
+        return start, end
+    # Some templates write a reply differently once it is not the last: they drop its reasoning.
+    content = content.rpartition("</think>")[2].strip()
+    if (found := text.find(content, start)) < 0 or content not in so_far:
+        raise _unclear(chat)
+    end = found + len(content)
+    closing = so_far[so_far.rindex(content) + len(content) :]
+    return start, end + _shared(text[end:], closing)
+
+
+def _shared(text: str, start: str) -> int:
+    """How many characters of `start` the text begins with."""
+    return len(start if text.startswith(start) else commonprefix([text, start]))  # noqa: RUF071
+
+
+def _unclear(chat: Chat) -> DataError:
+    return DataError(
+        f"{chat.place}: the assistant's reply cannot be found in what the model's chat template "
+        "writes. Format the rows yourself, and use task.prompt and task.response."
+    )
+
+
+def closing_ids(tokenizer: Any) -> list[int]:
+    """The special token that ends a reply, which is not always the end-of-text token."""
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    ids, trained = tokenise_chat(tokenizer, Chat(turns, "task.model"), max_length=1000)
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return [number for number in ids[trained.index(1) :] if number in special][-1:]

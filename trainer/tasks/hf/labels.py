@@ -1,0 +1,177 @@
+"""Decides whether a column holds classes or numbers, and turns it into targets."""
+
+import math
+import re
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import groupby
+
+import numpy as np
+
+from trainer.errors import DataError, did_you_mean
+from trainer.files.cells import number_of, text_of
+from trainer.files.rows import SPREADSHEET_ERRORS, Origin, Row, fold, listed, shown
+
+MAX_CLASSES = 50_000
+MAX_LABEL_CHARACTERS = 1000
+LARGEST_NUMBER = 1e18  # its square is still a float32
+# Past this many different labels with this few rows each, they are unlikely to be classes.
+MANY_CLASSES, FEW_ROWS = 50, 2
+WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]00?")
+
+
+class LabelColumn:
+    """The last column of some rows, read both as classes and as numbers in one pass."""
+
+    def __init__(self, rows: Iterable[Row], column: str) -> None:
+        self.column = column
+        self.texts: list[str] = []  # each different label, as first written
+        self.places: list[str] = []  # where that was
+        self.codes = array("i")  # for each row, its label's place in `texts`
+        self.files: list[_Numbers] = []
+        code_by_key: dict[str, int] = {}
+        for origin, of_file in groupby(rows, key=lambda row: row.origin):
+            self.files.append(numbers := _Numbers(origin))
+            for row in of_file:
+                text = self._text(row)
+                numbers.add(text, row)
+                key = _key(text)
+                if key not in code_by_key and len(self.texts) <= MAX_CLASSES:
+                    code_by_key[key] = len(self.texts)
+                    self.texts.append(text)
+                    self.places.append(row.place)
+                self.codes.append(code_by_key.get(key, -1))
+
+    def is_regression(self) -> bool:
+        """Numbers are a quantity if any has a fraction. What is unclear is refused."""
+        values = np.concatenate([numbers.likely() for numbers in self.files])
+        numbers = values[~np.isnan(values)]
+        if (numbers % 1).any() and len(numbers) > len(values) / 2:
+            return True  # and a label that is no number will be reported as such
+        if len(self.texts) > MANY_CLASSES and len(values) < FEW_ROWS * len(self.texts):
+            other = "task.kind=regression if they are a quantity, or " * (len(numbers) > 0)
+            raise DataError(
+                f"{self.files[0].origin.name}: {self.column} has {len(self.texts):,} different "
+                f"values in {len(values):,} rows ({listed(self.texts, 3)}). Check task.label. Set "
+                f"{other}task.kind=classes if they are classes."
+            )
+        return False
+
+    def class_names(self, of_model: Sequence[str]) -> list[str]:
+        """Sorted, or in the order of the model's own head if that has the same classes."""
+        self._check_class_count()
+        if len(self.texts) < 2:
+            raise DataError(
+                f"{self.files[0].origin.name}: every row has the label {shown(self.texts[0])}. "
+                "A classifier needs at least two classes; check task.label."
+            )
+        keys = [_key(text) for text in self.texts]
+        if all(re.fullmatch(r"-?\d{1,18}", key) for key in keys):
+            names = sorted(keys, key=lambda key: (int(key), key))
+        else:
+            names = sorted(self.texts)
+        known = [fold(name) for name in of_model]
+        if sorted(known) == sorted(map(fold, names)):
+            names.sort(key=lambda name: known.index(fold(name)))
+        return names
+
+    def as_classes(self, names: Sequence[str]) -> np.ndarray:
+        index = {_key(name): number for number, name in enumerate(names)}
+        for text, place in zip(self.texts, self.places, strict=True):
+            if _key(text) not in index:
+                raise DataError(
+                    f"{place}: the label {shown(text)} does not occur in the training data."
+                    f"{did_you_mean(text, names)} Correct or remove the row, or add that class to "
+                    f"the training data, which has {listed(names, 8)}."
+                )
+        return np.array([index[_key(text)] for text in self.texts], np.int32)[self.codes]
+
+    def as_numbers(self) -> np.ndarray:
+        return np.concatenate([file.checked(self.column) for file in self.files], dtype=np.float32)
+
+    def _check_class_count(self) -> None:
+        if len(self.texts) > MAX_CLASSES:
+            raise DataError(
+                f"{self.places[-1]}: {self.column} has more than {MAX_CLASSES:,} different labels, "
+                "which is the limit. Check task.label, or set task.kind=regression."
+            )
+
+    def _text(self, row: Row) -> str:
+        text = text_of(row.values[-1], row, self.column).strip()
+        if not text or text in SPREADSHEET_ERRORS:
+            fault = f"the spreadsheet error {text}" if text else "empty"
+            raise DataError(f"{row.place}: {self.column} is {fault}. Label the row, or remove it.")
+        if len(text) > MAX_LABEL_CHARACTERS:
+            raise DataError(
+                f"{row.place}: {self.column} has more than {MAX_LABEL_CHARACTERS:,} characters, "
+                "which is the limit for a label. Check task.label."
+            )
+        return text
+
+
+class _Numbers:
+    """One file's labels under each decimal mark, since only all of them tell which one it uses."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self.values = {".": array("d"), ",": array("d")}
+        self.first_fault: dict[str, tuple[str, str]] = {}
+        self.first_unclear: tuple[str, str] | None = None
+
+    def add(self, text: str, row: Row) -> None:
+        point, comma = _readings(text)
+        self.values["."].append(point)
+        self.values[","].append(comma)
+        if point == comma:
+            return
+        for mark, value in ((".", point), (",", comma)):
+            if value != value and mark not in self.first_fault:
+                self.first_fault[mark] = row.place, text
+        if not self.first_unclear and point == point and comma == comma:
+            self.first_unclear = row.place, text
+
+    def likely(self) -> np.ndarray:
+        return np.asarray(self.values[self._mark()])
+
+    def checked(self, column: str) -> np.ndarray:
+        mark = self._mark()
+        if mark in self.first_fault:
+            place, text = self.first_fault[mark]
+            raise DataError(
+                f"{place}: {column} is {shown(text)}, but regression needs a number such as "
+                f"3{mark}5 in every row. Correct the row, or set task.kind=classes."
+            )
+        if self.first_unclear and not self.first_fault:
+            place, text = self.first_unclear
+            if ("," in text) != self.origin.has_semicolons:
+                raise DataError(
+                    f"{place}: {shown(text)} could be a fraction or a number in the thousands. "
+                    "Save the column without thousands separators, or with four decimals."
+                )
+        return self.likely()
+
+    def _mark(self) -> str:
+        faults = {mark: np.isnan(values).sum() for mark, values in self.values.items()}
+        if faults["."] != faults[","]:
+            return min(faults, key=lambda mark: faults[mark])
+        # Read 1,234 as a fraction for now, so that `checked` gets to ask what it means.
+        return "," if self.first_unclear and "," in self.first_unclear[1] else "."
+
+
+@lru_cache(maxsize=4096)
+def _readings(text: str) -> tuple[float, float]:
+    point, comma = (number_of(text, mark) for mark in ".,")
+    return _usable(point), _usable(comma)
+
+
+def _usable(number: float | None) -> float:
+    return number if number is not None and abs(number) <= LARGEST_NUMBER else math.nan
+
+
+@lru_cache(maxsize=4096)
+def _key(text: str) -> str:
+    """One class is 1 or 1.0, and true or TRUE, depending on the program that saved the file."""
+    if whole := WHOLE_WITH_DECIMALS.fullmatch(text):
+        return whole[1]
+    return text.lower() if text.lower() in ("true", "false") else text

@@ -1,0 +1,66 @@
+"""Low-rank adapters (Hu et al. 2021, arXiv 2106.09685), through peft."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.blocks import repeated_blocks
+from trainer.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    dropout: float
+    targets: list[str] | None
+
+    def __post_init__(self) -> None:
+        if importlib.util.find_spec("peft") is None:
+            raise ConfigError("task.lora needs peft: pip install 'steady-trainer[lora]'")
+
+    def wrap(self, model: Any, task_type: str, whole: list[str], revision: str | None) -> Any:
+        """Freezes the model and adds adapters. The modules named in `whole` train in full."""
+        from peft import LoraConfig, get_peft_model
+
+        layers = self._layers(model, whole)
+        config = LoraConfig(
+            task_type=task_type,
+            r=self.rank,
+            lora_alpha=self.alpha,
+            lora_dropout=self.dropout,
+            target_modules=list(layers),
+            modules_to_save=list(whole) or None,
+            fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in layers.values()),
+        )
+        return get_peft_model(model, config, revision=revision)
+
+    def _layers(self, model: Any, whole: list[str]) -> dict[str, nn.Module]:
+        """By default, every linear layer inside the repeated blocks."""
+        from transformers.pytorch_utils import Conv1D
+
+        linear = {
+            name: layer
+            for block_name, block in repeated_blocks(model).items()
+            for name, layer in block.named_modules(prefix=block_name)
+            if isinstance(layer, nn.Linear | Conv1D)
+            and not any(f"{name}.".startswith(f"{module}.") for module in whole)
+        }
+        if not linear:
+            raise ConfigError(f"task.lora: {type(model).__name__} has no linear layers to adapt.")
+        for target in self.targets or ():
+            if not any(name.endswith(f".{target}") for name in linear):
+                endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+                raise ConfigError(
+                    f"task.lora_targets: no layer is called {target!r}. Choose from: {endings}."
+                )
+        chosen = tuple(f".{target}" for target in self.targets or ()) or ("",)
+        return {name: layer for name, layer in linear.items() if name.endswith(chosen)}
+
+
+def adapter_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Chosen by name, so that a tensor that optim.freeze holds still is saved all the same."""
+    state = model.state_dict()
+    return {k: v for k, v in state.items() if ".lora_" in k or ".modules_to_save." in k}

@@ -1,0 +1,237 @@
+"""A model's config, tokenizer and weights: from the Hub, a folder, or a checkpoint's own copy."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.errors import CheckpointError, ConfigError, DataError
+from trainer.files.cache import cached, digest
+from trainer.files.hub import first_line, quiet_hub, why_unavailable
+from trainer.files.paths import checksum
+from trainer.terminal import console
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Holds back transformers' reports and bars, except that of a download on a terminal."""
+    from huggingface_hub import utils as hub
+    from transformers.utils import logging
+
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if had_bars:
+        logging.disable_progress_bar()
+        if console.is_terminal:
+            hub.enable_progress_bars()
+    try:
+        with quiet_hub():
+            yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+class Pretrained:
+    """Loads each part when it is first needed, and all of them from the same revision."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self.revision = name, revision
+        self.folder = Path(name).expanduser() if name.startswith("~/") else Path(name)
+        if revision and self.folder.is_dir():
+            raise ConfigError(f"task.revision is for a model on the Hub, but {name} is a folder.")
+        self.copy: Path | None = None  # of everything but the weights, once restored
+
+    @cached_property
+    def commit(self) -> str | None:
+        """The Hub revision in use; `None` for a folder."""
+        if self.folder.is_dir():
+            if not (self.folder / "config.json").is_file() or self._is_adapter():
+                raise DataError(f"task.model: {self.name} {self._why_not_a_model()}")
+            return None
+        if self.folder.is_file():
+            raise DataError(f"task.model: {self.name} is a file. Give the model's folder.")
+        if self.folder.is_absolute() or self.name.startswith("."):
+            raise DataError(f"task.model: the folder {self.name} does not exist. Check the path.")
+        from huggingface_hub import hf_hub_download
+
+        with self._loading():
+            return Path(
+                hf_hub_download(self.name, "config.json", revision=self.revision)
+            ).parent.name
+
+    @cached_property
+    def pin(self) -> str:
+        """Identifies the weights, wherever they are kept."""
+        if self.commit:
+            return f"revision {self.commit}"
+        weights = sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("*.bin"))
+        return f"checksum {checksum(weights)}"
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        with self._loading():
+            return AutoConfig.from_pretrained(**self._source(), trust_remote_code=False)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self._loading():
+            tokenizer = AutoTokenizer.from_pretrained(**self._source(), trust_remote_code=False)
+        # Without its files, transformers makes a tokenizer that knows only the special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+            raise DataError(
+                f"task.model: {self.name} has no tokenizer. Add it with tokenizer.save_pretrained."
+            )
+        tokenizer.truncation_side = "right"
+        if tokenizer.is_fast:  # its file may hold what some earlier call asked for
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def vocabulary(self) -> str:
+        """A checksum of what each token number means, which no library version changes."""
+        tokens = self.tokenizer.convert_ids_to_tokens(list(range(len(self.tokenizer))))
+        return digest(tokens)
+
+    @cached_property
+    def tokenizer_identity(self) -> str:
+        """Changes whenever the tokens of some text may have."""
+        tokenizer = self.tokenizer
+        if tokenizer.is_fast:
+            tokenizer.backend_tokenizer.no_truncation()
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else self.vocabulary
+        paths = ("_file", "_path", "is_local", "local_files_only", "revision")
+        options = {k: v for k, v in tokenizer.init_kwargs.items() if not k.endswith(paths)}
+        plain = {k: v for k, v in options.items() if isinstance(v, bool | int | str)}
+        specials = tokenizer.special_tokens_map
+        return digest([type(tokenizer).__name__, rules, plain, specials, tokenizer.chat_template])
+
+    @cached_property
+    def positions(self) -> int | None:
+        """The most tokens that the model can take, if it has such a limit."""
+        count = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if not count or count < 0:
+            return None
+        # RoBERTa and its kin count from 2, and so have a table of 514 for 512 tokens.
+        return count - 2 if count % 16 == 2 and count > 2 else count
+
+    def load_model(self, kind: str, config: Any) -> tuple[Any, list[str]]:
+        """The model in float32, and the names of the weights that had to start from scratch."""
+        source = self._source(weights=True)
+        with self._loading():
+            model, report = self._auto(kind).from_pretrained(
+                **source,
+                config=config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        resized = sorted(key for key, *_ in report["mismatched_keys"])
+        new = sorted({*report["missing_keys"], *resized})
+        unfit = [key for key in resized if key.startswith(f"{model.base_model_prefix}.")]
+        if unfit or len(new) > len(model.state_dict()) / 2:
+            raise DataError(
+                f"task.model: the weights of {self.name} do not fit its config.json as a "
+                f"{type(model).__name__}: {(unfit or new)[0]} is missing or has another shape. "
+                "Save the model again with save_pretrained."
+            )
+        return model, new
+
+    def empty_model(self, kind: str, config: Any) -> Any:
+        """A restored model's structure, for a checkpoint that holds all of its weights."""
+        from transformers import GenerationConfig
+
+        assert self.copy
+        with quiet():
+            model = self._auto(kind).from_config(config, dtype=torch.float32)
+            if (self.copy / "generation_config.json").is_file():
+                model.generation_config = GenerationConfig.from_pretrained(self.copy)
+        return model
+
+    def files(self, model: Any) -> dict[str, bytes]:
+        """Everything but the weights, for `restore`."""
+        with tempfile.TemporaryDirectory() as name, quiet():
+            folder = Path(name)
+            self.tokenizer.save_pretrained(folder)
+            model.config.save_pretrained(folder)
+            if model.can_generate():
+                model.generation_config.save_pretrained(folder)
+            paths = sorted(path for path in folder.rglob("*") if path.is_file())
+            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+    def restore(self, files: dict[str, bytes]) -> None:
+        def unpack(folder: Path) -> None:
+            for name, content in files.items():
+                if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                    raise CheckpointError(
+                        f"The checkpoint holds a file with the bad name {name!r}."
+                    )
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+
+        self.copy = cached(f"tokenizer-{digest(files)}", unpack)
+
+    def require(self, pin: str) -> None:
+        """Makes sure that the weights are the ones that a LoRA run was trained on."""
+        kind, value = pin.split()
+        if kind == "revision" and not self.folder.is_dir():
+            self.revision = value
+        elif not self.folder.is_dir():
+            raise DataError(
+                f"This LoRA run needs its base model, which is no longer at {self.name}. "
+                "Say where it is now: task.model=FOLDER."
+            )
+        if self.pin != pin:
+            raise DataError(
+                f"This LoRA run was trained on a base model with {pin}, but {self.name} has "
+                f"{self.pin}. Set task.model to the original."
+            )
+
+    def _source(self, weights: bool = False) -> dict[str, Any]:
+        if self.copy and not weights:
+            return {"pretrained_model_name_or_path": str(self.copy)}
+        if self.commit:
+            return {"pretrained_model_name_or_path": self.name, "revision": self.commit}
+        return {"pretrained_model_name_or_path": str(self.folder)}
+
+    def _auto(self, kind: str) -> Any:
+        import transformers
+
+        return getattr(transformers, f"AutoModelFor{kind}")
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            with quiet():
+                yield
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:  # each file format and network layer has its own kinds
+            if "trust_remote_code" in str(error):
+                why = "needs code of its own, which is never run. Choose a built-in architecture."
+            elif self.folder.is_dir():
+                why = f"cannot be loaded: {first_line(error)}"
+            else:
+                why = why_unavailable(error, "model")
+            raise DataError(f"task.model: {self.name} {why}") from None
+
+    def _is_adapter(self) -> bool:
+        return (self.folder / "adapter_config.json").is_file()
+
+    def _why_not_a_model(self) -> str:
+        if self._is_adapter():
+            return "is a LoRA adapter, not a whole model. Export its run without --adapter."
+        if (self.folder / "checkpoints").is_dir() or (self.folder / "manifest.json").is_file():
+            return "is a run. Start from it with init_from, or make a model of it: trainer export."
+        return "has no config.json. Give a folder that save_pretrained or trainer export wrote."

@@ -1,0 +1,165 @@
+"""Tokenised rows: written once as an Arrow file, then memory-mapped."""
+
+import json
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import xxhash
+
+from trainer.files.cache import digest
+
+ROWS_PER_BATCH = 1000
+CHARACTERS_PER_BATCH = 500_000
+TOKEN_COLUMNS = ("input_ids", "labels")  # the others are small numbers that describe the tokens
+
+Item = TypeVar("Item")
+TokenRow = dict[str, Any]
+
+
+class Tokens(NamedTuple):
+    """A batch of rows: each column has a list of numbers for each row."""
+
+    columns: dict[str, Sequence[Sequence[int]]]
+    truncated: Sequence[bool]
+
+
+def write_tokens(folder: Path, batches: Iterable[Tokens]) -> dict[str, Any]:
+    """Writes the rows in constant memory, but for five bytes each. Returns facts about them."""
+    import pyarrow as pa
+
+    content, largest_id = xxhash.xxh3_128(), 0
+    lengths, truncated = array("i"), array("b")
+    writer = None
+    with (folder / "rows.arrow").open("wb") as file:
+        for batch in batches:
+            columns, row_lengths = {}, np.zeros(len(batch.truncated), np.int32)
+            for name, rows in batch.columns.items():
+                offsets = np.cumsum([0, *map(len, rows)], dtype=np.int32)
+                kind = np.int32 if name in TOKEN_COLUMNS else np.int8
+                values = np.fromiter(chain.from_iterable(rows), kind, offsets[-1])
+                columns[name] = pa.ListArray.from_arrays(offsets, values)
+                content.update(offsets.tobytes() + values.tobytes())
+                if name in TOKEN_COLUMNS:
+                    row_lengths += np.diff(offsets)
+                    largest_id = max(largest_id, int(values.max(initial=0)))
+            record = pa.record_batch(columns)
+            writer = writer or pa.ipc.new_stream(file, record.schema)
+            writer.write_batch(record)
+            lengths.frombytes(row_lengths.tobytes())
+            truncated.extend(batch.truncated)
+        if writer:
+            writer.close()
+    np.save(folder / "lengths.npy", np.asarray(lengths))
+    np.save(folder / "truncated.npy", np.asarray(truncated, bool))
+    return {"rows": len(lengths), "content": content.hexdigest(), "largest_id": largest_id}
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """The rows of a prepared folder, or some of them."""
+
+    table: Any
+    facts: dict[str, Any]
+    indices: np.ndarray  # into the table; the arrays below have one entry for each
+    lengths: np.ndarray
+    truncated: np.ndarray
+    targets: np.ndarray | None  # a class or number for each row
+
+    @classmethod
+    def open(cls, folder: Path) -> "TokenRows":
+        from datasets import Dataset
+
+        table = Dataset.from_file(str(folder / "rows.arrow")).with_format("arrow")
+        targets = folder / "targets.npy"
+        return cls(
+            table,
+            json.loads((folder / "facts.json").read_text()),
+            np.arange(len(table), dtype=np.int32),
+            np.load(folder / "lengths.npy"),
+            np.load(folder / "truncated.npy"),
+            np.load(targets) if targets.exists() else None,
+        )
+
+    def select(self, mask: np.ndarray) -> "TokenRows":
+        return replace(
+            self,
+            indices=self.indices[mask],
+            lengths=self.lengths[mask],
+            truncated=self.truncated[mask],
+            targets=None if self.targets is None else self.targets[mask],
+        )
+
+    def checksum(self) -> str:
+        """Of the tokens and labels, so a file that was only saved another way has the same."""
+        targets = b"" if self.targets is None else self.targets.tobytes()
+        return digest([self.facts["content"], self.indices.tobytes(), targets])
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> TokenRow:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[TokenRow]:
+        if not len(indices):
+            return []
+        chosen = np.asarray(indices)
+        table = self.table[self.indices[chosen].tolist()]
+        columns: dict[str, Any] = {}
+        for name in table.column_names:
+            lists = table[name].combine_chunks()
+            values = lists.values.to_numpy()
+            columns[name] = [values[a:b] for a, b in pairwise(lists.offsets.to_pylist())]
+        if self.targets is not None:
+            columns["labels"] = self.targets[chosen]
+        return as_rows(columns)
+
+
+def as_rows(columns: dict[str, Any]) -> list[TokenRow]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def pad(rows: Sequence[Sequence[int]], filler: int, left: bool = False) -> np.ndarray:
+    """The rows as one int64 matrix, as wide as the longest."""
+    real = mask_of(rows, left)
+    matrix = np.full(real.shape, filler, np.int64)
+    matrix[real] = np.concatenate(rows)
+    return matrix
+
+
+def mask_of(rows: Sequence[Sequence[int]], left: bool = False) -> np.ndarray:
+    """Where `pad` puts the rows' own values."""
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    places = np.arange(lengths.max())
+    return (places[::-1] if left else places) < lengths[:, None]
+
+
+def in_batches(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
+    """Groups (item, characters) pairs so that a tokenizer's memory stays small."""
+    batch: list[Item] = []
+    characters = 0
+    for item, size in sized:
+        batch.append(item)
+        characters += size
+        if len(batch) == ROWS_PER_BATCH or characters >= CHARACTERS_PER_BATCH:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def by_length(lengths: Sequence[int], most_rows: int, most_tokens: int) -> Iterator[list[int]]:
+    """Batches of row numbers in which little is padding."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) == most_rows or (len(batch) + 1) * lengths[index] > most_tokens):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
