@@ -1,0 +1,175 @@
+"""Turns a command line into a checked Config: defaults, then files or a saved run, then words."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from trainer.config.files import ConfigFiles, Layer
+from trainer.config.interpolation import FILE_TASKS, resolve
+from trainer.config.layers import TWINS, assign, carried_over, lay_over, remove
+from trainer.config.overrides import Override, escape
+from trainer.errors import ConfigError
+from trainer.settings import Config, read_config
+
+log = logging.getLogger("trainer")
+
+GROUPS = ("task", "optim", "sched", "amp", "parallel", "accum")
+NAMED_GROUPS = ("task", "optim", "sched")
+NOT_INHERITED = ("stop_after", "time_limit")
+
+# Keys whose value is a path or a column's name, and never a number or a sweep.
+_RUN_KEYS = ("run_dir", "resume", "init_from")
+_TASK_KEYS = ("train", "val", "model", "text", "label", "prompt", "response", "messages", "columns")
+
+
+def compose(
+    words: Sequence[str],
+    config_dirs: Sequence[str | Path] = (),
+    saved: Mapping[str, Any] | None = None,
+) -> Config:
+    """The config for `words`, on top of the defaults or of a run's `saved` config."""
+    return read_config(compose_values(words, config_dirs, saved))
+
+
+def compose_values(
+    words: Sequence[str],
+    config_dirs: Sequence[str | Path] = (),
+    saved: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """As `compose`, but as plain values that are not checked yet."""
+    files = ConfigFiles(config_dirs)
+    overrides = [Override.parse(word) for word in words]
+    _refuse_hydra_settings(overrides)
+    choices = _choices(overrides, files, saved)
+    layers, options = files.choose(list(choices.values()))
+    layers = _without_stale_keys(layers, options, choices, files)
+
+    values: dict[str, Any] = {}
+    if saved is None:
+        for layer in layers:
+            lay_over(values, layer.values, layer.name)
+    else:
+        _, defaults = files.choose([])
+        picked = choices.keys() | {g for g in options if options[g] != defaults.get(g)}
+        picked |= {layer.group for layer in layers if layer.from_user}
+        values = _over_saved(escape(dict(saved)), layers, picked)
+    values.pop("hydra", None)
+    _apply(values, [each for each in overrides if not files.is_group(each.key)])
+    return resolve(values, {field.name for field in fields(Config)})
+
+
+def run_keys(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> dict[str, Any]:
+    """`resume` and `run_dir`, which say what saved config the rest is composed on."""
+    files = ConfigFiles(config_dirs)
+    overrides = [Override.parse(word) for word in words]
+    _refuse_hydra_settings(overrides)
+    values: dict[str, Any] = {}
+    for layer in files.choose(list(_choices(overrides, files, None).values()))[0]:
+        values |= layer.values
+    _apply(values, [each for each in overrides if each.key in _RUN_KEYS])
+    if any("${" in str(values.get(key)) for key in _RUN_KEYS):
+        values = compose_values(words, config_dirs)
+    return {key: values.get(key) and str(values[key]) for key in ("resume", "run_dir")}
+
+
+def _choices(
+    overrides: Sequence[Override], files: ConfigFiles, saved: Mapping[str, Any] | None
+) -> dict[str, str]:
+    """The words that pick an option, by group."""
+    choices = {}
+    for each in overrides:
+        if files.is_group(each.key):
+            listed = each.key in (*GROUPS, "experiment")
+            if each.key in GROUPS and (each.sign == "~" or each.text in ("", "null")):
+                raise ConfigError(f"{each.key} needs one of: {', '.join(files.options(each.key))}.")
+            if each.sign == "~" or each.text == "null":
+                choices[each.key] = f"~{each.key}" if not listed else ""
+                continue
+            option = each.value()
+            names = option if isinstance(option, list) else [option]
+            quoted = ",".join(repr(str(name).removesuffix(".yaml")) for name in names)
+            text = f"[{quoted}]" if isinstance(option, list) else quoted
+            choices[each.key] = f"{'' if listed else '+'}{each.key}={text}"
+    # A new name alone means a new class, which the default option's keys would not suit.
+    for each in overrides:
+        group, _, key = each.key.partition(".")
+        if group in NAMED_GROUPS and key == "name" and group not in choices:
+            if saved is None or saved[group].get("name") != each.text:
+                choices[group] = f"{group}=custom"
+    return {group: word for group, word in choices.items() if word}
+
+
+def _without_stale_keys(
+    layers: list[Layer], options: dict[str, str], choices: dict[str, str], files: ConfigFiles
+) -> list[Layer]:
+    """Drops what an experiment says about an option that the command line has replaced."""
+    swappable = [group for group in choices if group in GROUPS and group != "task"]
+    if "experiment" not in options or not swappable:
+        return layers
+    _, intended = files.choose([word for key, word in choices.items() if key not in swappable])
+    for group in (group for group in swappable if intended[group] != options[group]):
+        new = {k: v for each in layers if each.group == group for k, v in each.values[group].items()}
+        for layer in layers:
+            old = layer.values.get(group)
+            if layer.group == "experiment" and isinstance(old, dict):
+                layer.values[group] = kept = carried_over(group, old, new)
+                if dropped := ", ".join(f"{group}.{key}" for key in old if key not in kept):
+                    log.info("%s=%s replaces the experiment's %s.", group, options[group], dropped)
+    return layers
+
+
+def _over_saved(saved: dict[str, Any], layers: list[Layer], picked: set[str]) -> dict[str, Any]:
+    """The saved config, with the options that this command picks in place of its own."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if not layer.group:  # defaults for settings that are newer than the run
+            lay_over(values, layer.values, layer.name)
+    lay_over(values, saved, "The saved config")
+    values["train"] |= dict.fromkeys(NOT_INHERITED)
+
+    for group in dict.fromkeys(layer.group for layer in layers if layer.group in picked):
+        own = [layer for layer in layers if layer.group == group]
+        new: dict[str, Any] = {}
+        for layer in own:
+            lay_over(new, layer.values, layer.name)
+        if group in GROUPS:
+            old, option = values[group], new.get(group, {})
+            same = all(old.get(key) == option[key] for key in ("name", "mode") if key in option)
+            if same and not any(layer.from_user for layer in own):
+                continue  # naming the run's own option again resets nothing
+            values[group] = {}
+            lay_over(new, {group: carried_over(group, old, option)}, "The saved config")
+        lay_over(values, new, own[-1].name)
+    return values
+
+
+def _apply(values: dict[str, Any], overrides: Sequence[Override]) -> None:
+    task = values.get("task")
+    reads_files = isinstance(task, dict) and task.get("name") in FILE_TASKS
+    twins: dict[str, Any] = {}
+    # A new _target_ replaces its node, so it goes before the node's other keys.
+    for each in sorted(overrides, key=lambda each: not each.key.endswith("._target_")):
+        section, _, key = each.key.partition(".")
+        if each.sign == "~":
+            remove(values, each.key)
+        elif each.key in _RUN_KEYS or (reads_files and section == "task" and key in _TASK_KEYS):
+            assign(values, each.key, each.name(several=section == "task"))
+        elif key in TWINS.get(section, ()):
+            twins.setdefault(section, {})[key] = each.value()
+        elif each.key.endswith("._target_"):
+            assign(values, each.key.removesuffix("._target_"), {"_target_": each.value()})
+        else:
+            assign(values, each.key, each.value())
+    lay_over(values, twins, "The command line")
+
+
+def _refuse_hydra_settings(overrides: Sequence[Override]) -> None:
+    for each in overrides:
+        if each.key in ("hydra.run.dir", "hydra.sweep.dir"):
+            raise ConfigError(f"{each.key} has no effect here. Use run_dir={each.text}.")
+        if each.key == "hydra.searchpath":
+            raise ConfigError("hydra.searchpath has no effect here. Use --config-dir FOLDER.")
+        if each.key.startswith(("hydra.", "hydra/")):
+            raise ConfigError(f"{each.key} takes effect only in a sweep. Add -m, or remove it.")

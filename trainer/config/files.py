@@ -1,0 +1,171 @@
+"""Finds the YAML files that a choice of groups stands for, the user's before the packaged ones."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.errors import ConfigError, did_you_mean
+from trainer.files.text import read_text
+
+USER = "user"
+LARGEST_FILE = 1 << 20  # bytes
+MOST_VALUES = 50_000  # with aliases written out
+DEEPEST_NESTING = 32
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One file's values, placed where they belong in the whole config."""
+
+    name: str
+    group: str  # the top-level group whose option brought the file in; empty for config.yaml
+    values: dict[str, Any]
+    from_user: bool
+
+
+class ConfigFiles:
+    def __init__(self, config_dirs: Sequence[str | Path] = ()) -> None:
+        self.config_dirs = [_checked_folder(Path(folder)) for folder in config_dirs]
+        self._loader = ConfigLoaderImpl(self.search_path())
+
+    def search_path(self) -> ConfigSearchPath:
+        """Hydra would put the user's folders last, where a packaged file of the same name wins."""
+        SourcesRegistry.instance().register(UserFiles)
+        path = create_config_search_path("pkg://trainer.conf")
+        for folder in self.config_dirs:
+            path.prepend(USER, f"{USER}://{folder}")
+        return path
+
+    def is_group(self, key: str) -> bool:
+        return "." not in key and self._loader.repository.group_exists(key.partition("@")[0])
+
+    def options(self, group: str) -> list[str]:
+        return self._loader.get_group_options(group)
+
+    def choose(self, choices: Sequence[str]) -> tuple[list[Layer], dict[str, str]]:
+        """The layers for words such as optim=radam, in order, and each group's option."""
+        try:
+            found = self._loader.compute_defaults_list("config", list(choices), RunMode.RUN)
+        except MissingConfigException as error:
+            raise ConfigError(self._explain_missing(error)) from None
+        except (HydraException, ValueError, RecursionError) as error:
+            if isinstance(error, ConfigError):
+                raise
+            raise ConfigError(f"Cannot compose the config: {error}") from None
+        parents = {each.config_path: each.parent for each in found.defaults}
+        layers = []
+        for each in found.defaults:
+            assert each.config_path is not None
+            if each.config_path.startswith("hydra/"):
+                continue
+            loaded: Any = self._loader.repository.load_config(each.config_path)
+            values: Any = OmegaConf.to_container(loaded.config)
+            for key in reversed(each.package.split(".") if each.package else []):
+                values = {key: values}
+            top: Any = each.config_path
+            while parents.get(top) not in (None, "config", "<root>"):
+                top = parents[top]
+            group = top.rpartition("/")[0].partition("/")[0]
+            layers.append(Layer(f"{each.config_path}.yaml", group, values, loaded.provider == USER))
+        return layers, {k: v for k, v in found.overrides.known_choices.items() if v is not None}
+
+    def _explain_missing(self, error: MissingConfigException) -> str:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        options = self.options(group) if group else []
+        if not options:
+            return f"A defaults list names {error.missing_cfg_file}, and there is no such file."
+        message = f"{group} has no option {option!r}.{did_you_mean(option, options)}"
+        message += f" Choose from: {', '.join(options)}."
+        if Path("conf", group, f"{option}.yaml").exists():
+            return f"{message} To use conf/{group}/{option}.yaml, add --config-dir conf."
+        if group in ("task", "optim", "sched"):
+            return f"{message} Any other goes by name: {group}=custom {group}.name={option}."
+        return f"{message} For your own, add --config-dir FOLDER with {group}/{option}.yaml in it."
+
+
+class UserFiles(FileConfigSource):
+    """A --config-dir, read however its files were saved."""
+
+    @staticmethod
+    def scheme() -> str:
+        return USER
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        config, text = read_yaml(path)
+        header = self._get_header_dict(text)
+        if config_path.startswith("experiment/") and not header.get("package"):
+            header["package"] = "_global_"  # an overlay can mean nothing else
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def read_yaml(path: Path) -> tuple[DictConfig, str]:
+    """A YAML file's mapping and its text."""
+    if path.is_file() and path.stat().st_size > LARGEST_FILE:
+        raise ConfigError(f"{path} is larger than a config file may be, 1 MB. Keep data elsewhere.")
+    # Editors and web pages slip these in, and YAML would take them as part of a key or value.
+    text = re.sub("[\u00a0\u202f]", " ", re.sub("[\u200b\ufeff\x1a]", "", read_text(path)))
+    try:
+        _check_size(text, path)
+        config = OmegaConf.create(text) if yaml.compose(text) else OmegaConf.create()
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        tabs = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.{tabs}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        reason = str(error).partition("\n")[0] or "it holds a single value"
+        raise ConfigError(f"{path} cannot be read as a config: {reason}.") from None
+    if not isinstance(config, DictConfig):
+        raise ConfigError(f"{path} holds a list. Write it as lines of `key: value`.")
+    return config, text
+
+
+def _check_size(text: str, path: Path) -> None:
+    """Counts values as if aliases were written out, which OmegaConf would go on to do."""
+    count, sizes = 0, {}
+    open_nodes: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            sizes[anchor] = count - before
+        elif isinstance(event, yaml.AliasEvent):
+            circular = any(anchor == event.anchor for anchor, _ in open_nodes)
+            count += MOST_VALUES if circular else sizes.get(event.anchor, 0)
+        count += 1
+        if count > MOST_VALUES or len(open_nodes) > DEEPEST_NESTING:
+            raise ConfigError(
+                f"{path} has more than {MOST_VALUES:,} values or {DEEPEST_NESTING} levels, "
+                "which is the limit for a config. Keep data elsewhere."
+            )
+
+
+def _checked_folder(folder: Path) -> Path:
+    """Refuses files that Hydra would pass over without a word."""
+    folder = folder.expanduser()
+    if not folder.is_dir():
+        raise ConfigError(f"--config-dir {folder} is not a folder. Give the one that holds optim/.")
+    if (folder / "config.yaml").exists():
+        raise ConfigError(
+            f"{folder / 'config.yaml'} would replace the trainer's own. Move it to "
+            f"{folder / 'experiment' / 'NAME.yaml'} and add experiment=NAME."
+        )
+    for path in folder.glob("*/*"):
+        if path.suffix.lower() in (".yml", ".yaml") and path.suffix != ".yaml":
+            raise ConfigError(f"Hydra would not read {path}. Rename it to {path.stem}.yaml.")
+    return folder.resolve()

@@ -1,0 +1,93 @@
+"""Lays one set of values over another, leaving no stale keys behind."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.errors import ConfigError
+
+# Two ways to say one thing. The later layer wins, and one layer may use only one.
+TWINS = {
+    "train": ("steps", "epochs"),
+    "sched": ("warmup_proportion", "num_warmup_steps"),
+}
+
+# What stays when another option replaces a group's values: settings that suit any option.
+_FOR_ANY_OPTION = {
+    "optim": ("no_decay", "freeze", "layer_decay", "groups"),
+    "parallel": ("nproc", "find_unused"),
+    "sched": TWINS["sched"],
+}
+
+
+def lay_over(values: dict[str, Any], layer: Mapping[str, Any], source: str) -> None:
+    """Merges `layer` into `values`. `source` names the layer in messages."""
+    _merge(values, layer)
+    for section, twins in TWINS.items():
+        given = layer.get(section)
+        said = [key for key in twins if isinstance(given, Mapping) and given.get(key) is not None]
+        if len(said) == 2:
+            first, second = (f"{section}.{key}" for key in twins)
+            raise ConfigError(f"{source} sets both {first} and {second}. They say one thing: give one.")
+        for key in twins if said else ():
+            if key not in said and key in values[section]:
+                values[section][key] = None
+
+
+def carried_over(group: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a group's `old` values that still applies to its `new` option."""
+    keys = _FOR_ANY_OPTION.get(group, ())
+    # sched=constant has no warm-up and parallel=single no processes, and they must not gain any.
+    if group == "sched" and not new.keys() & set(keys):
+        return {}
+    return {key: old[key] for key in keys if key in old and (group != "parallel" or key in new)}
+
+
+def assign(values: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a dotted key, in which a number picks an item of a list."""
+    holder, last = _holder(values, key)
+    if isinstance(value, Mapping) and isinstance(holder, dict):
+        _merge(holder, {last: value})
+    else:
+        holder[last] = value
+
+
+def remove(values: dict[str, Any], key: str) -> None:
+    holder, last = _holder(values, key)
+    if isinstance(holder, dict) and last not in holder:
+        raise ConfigError(f"~{key} removes nothing: there is no such setting.")
+    del holder[last]
+
+
+def _holder(values: dict[str, Any], key: str) -> tuple[Any, Any]:
+    holder: Any = values
+    *path, last = key.split(".")
+
+    def index(part: str) -> str | int:
+        if not isinstance(holder, list):
+            return part
+        if not part.isdecimal() or int(part) >= len(holder):
+            raise ConfigError(f"Cannot set {key}: {part} is no position in a list of {len(holder)}.")
+        return int(part)
+
+    for part in path:
+        place = index(part)
+        if isinstance(holder, dict) and holder.get(place) in (None, "???"):
+            holder[place] = {}
+        holder = holder[place]
+        if not isinstance(holder, dict | list):
+            raise ConfigError(f"Cannot set {key}: {part} is a single value, {holder!r}.")
+    return holder, index(last)
+
+
+def _merge(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
+    for key, new in layer.items():
+        old = values.get(key)
+        if isinstance(new, Mapping) and isinstance(old, dict) and not _other_target(old, new):
+            _merge(old, new)
+        elif not (new is None and isinstance(old, dict) and "_target_" not in old):
+            values[key] = copy.deepcopy(new)  # a bare `train:` line leaves the section as it is
+
+
+def _other_target(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    return "_target_" in old and new.get("_target_", old["_target_"]) != old["_target_"]

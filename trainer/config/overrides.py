@@ -1,0 +1,89 @@
+"""Reads KEY=VALUE words: Hydra's grammar, but plain text is never a syntax error."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from trainer.errors import ConfigError
+
+_WORD = re.compile(r"(?P<sign>\+\+|\+|~)?(?P<key>[\w./@$-]+)(?:=(?P<text>.*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Override:
+    """One word of the command line. `sign` is empty or one of Hydra's +, ++ and ~."""
+
+    sign: str
+    key: str
+    text: str
+
+    @classmethod
+    def parse(cls, word: str) -> "Override":
+        found = _WORD.fullmatch(word)
+        if not found or (found["text"] is None and found["sign"] != "~"):
+            raise ConfigError(
+                f"{word!r} is not a setting. Write KEY=VALUE with no spaces around the =, and "
+                "put quotes around a value that holds spaces."
+            )
+        return cls(found["sign"] or "", found["key"], found["text"] or "")
+
+    def value(self) -> Any:
+        """The value by Hydra's grammar, or else the text itself."""
+        # 2024_01 is a name, whereas 10_000 is a number.
+        if re.fullmatch(r"\d+(_\d+)+", self.text) and not re.fullmatch(r"\d+(_\d{3})+", self.text):
+            return self.text
+        try:
+            parsed = OverridesParser.create().parse_override(f"key={self.text}")
+        except HydraException:
+            if self.text.startswith(("[", "{")) and not _exists(self.text):
+                raise ConfigError(
+                    f"Cannot read the value of {self.key}: {self.text}. Write a list as [a,b] and "
+                    "a mapping as {key:value}, with quotes around text that holds other signs."
+                ) from None
+            return self._plain_text(self.text)
+        if parsed.is_sweep_override():
+            if _exists(self.text):
+                return escape(self.text)
+            raise ConfigError(
+                f"{self.key}={self.text} gives several values. Add -m to sweep over them, write "
+                f"[{self.text}] for a list, or put it in inner quotes for text: \"'a,b'\"."
+            )
+        return escape(self.text) if "${" in self.text and _exists(self.text) else parsed.value()
+
+    def name(self, several: bool) -> str | list[str] | None:
+        """The value as a path or a column's name, which is text whatever it looks like."""
+        text = self.text
+        if text == "null":
+            return None
+        if several and text.startswith("[") and text.endswith("]") and not _exists(text):
+            items = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,]+)""", text[1:-1])
+            return [self._plain_text(item.strip()) for item in items if item.strip()]
+        return self._plain_text(text)
+
+    @staticmethod
+    def _plain_text(text: str) -> str:
+        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and not _exists(text):
+            text = text[1:-1].replace("\\" + text[0], text[0])
+        return escape(text) if _exists(text) else text
+
+
+def escape(value: Any) -> Any:
+    """Keeps OmegaConf from reading ${...} in values that are final."""
+    if isinstance(value, dict):
+        return {key: escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", value)
+    return value
+
+
+def _exists(text: str) -> bool:
+    try:
+        return bool(text) and Path(text).exists()
+    except (OSError, ValueError):  # too long or too odd to be a path
+        return False

@@ -1,0 +1,134 @@
+"""Loads this process's micro-batches for each global batch, in line or in worker processes."""
+
+import math
+import signal
+import sys
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from trainer.batches import map_tensors
+from trainer.errors import ConfigError, DataError
+from trainer.seeding import derive, seed_everything
+from trainer.splitting import Rows, Splitter
+from trainer.stopping import STOP_SIGNALS
+from trainer.task import Task
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: Rows
+    batch: Any
+    weight: float
+
+
+@dataclass(frozen=True)
+class Share:
+    """This process's part of one global batch. The counts are over all processes."""
+
+    number: int
+    micro_batches: list[MicroBatch]
+    most_passes: int  # in any one process
+    rows: int
+    tokens: int
+    padded_tokens: int
+
+    def pin_memory(self) -> "Share":
+        pin = torch.Tensor.pin_memory
+        pinned = [replace(each, batch=map_tensors(pin, each.batch)) for each in self.micro_batches]
+        return replace(self, micro_batches=pinned)
+
+
+@dataclass
+class Feed:
+    """One split of a task's data."""
+
+    task: Task
+    split: str
+    dataset: Any
+    lengths: Rows | None
+    splitter: Splitter
+    seed: int
+    rank: int
+    workers: int
+    pinned: bool
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def load(self, batches: Iterable[tuple[int, Rows]]) -> Generator[Share]:
+        """The shares of numbered global batches. Close it when done, which ends the workers."""
+        if not self.workers:
+            for job in batches:
+                yield self[job].pin_memory() if self.pinned else self[job]
+            return
+        loader: Any = DataLoader(
+            self,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=batches,
+            collate_fn=_as_it_is,
+            num_workers=self.workers,
+            pin_memory=self.pinned,
+            worker_init_fn=_leave_signals_to_the_parent,
+            # Forking needs no pickling, so tasks defined in a notebook or a function work too.
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            generator=torch.Generator(),  # or it would draw from the global one
+        )
+        shares = iter(loader)
+        try:
+            yield from shares
+        finally:
+            shares._shutdown_workers()
+
+    def __getitem__(self, job: tuple[int, Rows]) -> Share:
+        number, rows = job
+        plan = self.splitter.split(rows)
+        seed_everything(derive(self.seed, "load", self.split, number, self.rank))
+        micro_batches = self._collate(plan[self.rank])
+        tokens = padded = 0
+        if self.lengths is not None:
+            tokens = int(self.lengths[rows].sum())
+            padded = sum(len(part) * int(self.lengths[part].max()) for own in plan for part in own)
+        return Share(number, micro_batches, max(map(len, plan)), len(rows), tokens, padded)
+
+    @cached_property
+    def filler(self) -> MicroBatch:
+        """A small batch with a finite loss, for a process that must run a pass but has no rows."""
+        for start in range(0, len(self), 2):  # two rows, since BatchNorm cannot train on one
+            (found,) = self._collate([np.arange(start, min(start + 2, len(self)))])
+            if found.weight:
+                return replace(found, weight=0.0)
+        raise DataError(f"Every {self.split} row has weight 0, so there is nothing to learn from.")
+
+    def _collate(self, parts: list[Rows]) -> list[MicroBatch]:
+        loaded = read_rows(self.dataset, [index for part in parts for index in part.tolist()])
+        micro_batches, start = [], 0
+        for part in parts:
+            batch = self.task.collate(loaded[start : start + len(part)])
+            weight = float(self.task.weight(batch))
+            if not 0 <= weight < math.inf:
+                raise ConfigError(f"The task's weight method must give a count, not {weight}.")
+            micro_batches.append(MicroBatch(part, batch, weight))
+            start += len(part)
+        return micro_batches
+
+
+def read_rows(dataset: Any, indices: list[int]) -> list[Any]:
+    if indices and getattr(dataset, "__getitems__", None):
+        return list(dataset.__getitems__(indices))
+    return [dataset[index] for index in indices]
+
+
+def _as_it_is(share: Any) -> Any:
+    return share
+
+
+def _leave_signals_to_the_parent(_: int) -> None:
+    """A terminal or a scheduler signals every process, and the step in hand still needs its rows."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,40 @@
+"""How far a run has come: the numbers that a checkpoint holds besides tensors."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+
+@dataclass
+class Window:
+    """Sums over the steps since the last record."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    weight: float = 0.0
+    weighted_loss: float = 0.0
+    rows: int = 0
+    tokens: int = 0
+    padded_tokens: int = 0
+    logged: dict[str, float] = field(default_factory=dict)  # by callbacks
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    rows_seen: int = 0
+    seconds: float = 0.0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    evaluated_step: int = 0
+    evaluations_without_gain: int = 0
+    stop_requested: bool = False  # by a callback
+    best: dict[str, Any] | None = None  # step, metric and value
+    metrics: dict[str, float] = field(default_factory=dict)  # the latest of each
+    window: Window = field(default_factory=Window)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> Self:
+        return cls(**{**state, "window": Window(**state["window"])})

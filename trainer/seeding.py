@@ -1,0 +1,23 @@
+"""Randomness is derived, not carried: each piece of work gets a seed from what it is."""
+
+import random
+
+import numpy as np
+import torch
+import xxhash
+
+
+def derive(seed: int, *purpose: object) -> int:
+    """A seed of its own for one purpose, such as ("load", step, rank)."""
+    return xxhash.xxh32_intdigest(repr((seed, *purpose)).encode())
+
+
+def seed_everything(seed: int, device: torch.device | None = None) -> None:
+    """Seeds Python, NumPy, torch's CPU generator and that of `device`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    # torch.manual_seed would visit every backend, which takes longer than a small model's step.
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        seeder = torch.cuda.manual_seed_all if device.type == "cuda" else torch.mps.manual_seed
+        seeder(seed)
