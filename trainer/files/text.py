@@ -99,6 +99,8 @@ def _unmarked_utf16(head: bytes) -> str | None:
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if even + odd < len(head) / 200 or min(even, odd) * 2 >= max(even, odd):
         return None
+    if max(even, odd) * 2 < head.count(b" ") + head.count(b"\n"):
+        return None  # ordinary text with a stray zero byte
     return "utf-16-le" if odd > even else "utf-16-be"
 
 

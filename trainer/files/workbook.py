@@ -32,6 +32,8 @@ def read_workbook(path: Path, request: Request) -> Iterator[Row]:
     from openpyxl import load_workbook
 
     try:
+        if not path.stat().st_size:
+            return
         with zipfile.ZipFile(path) as archive:
             if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise DataError(f"{path} unpacks to more than the limit of 1 GB. Save it as CSV.")

@@ -11,6 +11,7 @@ import numpy as np
 
 from trainer.errors import DataError, did_you_mean
 from trainer.files.cells import number_of, text_of
+from trainer.files.grid import is_blank
 from trainer.files.rows import SPREADSHEET_ERRORS, Origin, Row, fold, listed, shown
 
 MAX_CLASSES = 50_000
@@ -30,12 +31,15 @@ class LabelColumn:
         self.places: list[str] = []  # where that was
         self.codes = array("i")  # for each row, its label's place in `texts`
         self.files: list[_Numbers] = []
+        self.first_without_text: str | None = None
         code_by_key: dict[str, int] = {}
         for origin, of_file in groupby(rows, key=lambda row: row.origin):
             self.files.append(numbers := _Numbers(origin))
             for row in of_file:
                 text = self._text(row)
                 numbers.add(text, row)
+                if not self.first_without_text and is_blank(row.values[:-1]):
+                    self.first_without_text = row.place
                 key = _key(text)
                 if key not in code_by_key and len(self.texts) <= MAX_CLASSES:
                     code_by_key[key] = len(self.texts)
@@ -88,7 +92,13 @@ class LabelColumn:
         return np.array([index[_key(text)] for text in self.texts], np.int32)[self.codes]
 
     def as_numbers(self) -> np.ndarray:
-        return np.concatenate([file.checked(self.column) for file in self.files], dtype=np.float32)
+        numbers = [file.checked(self.column) for file in self.files]
+        if self.first_without_text:  # one such outlier can outweigh all the other rows
+            raise DataError(
+                f"{self.first_without_text}: the row has a number but no text, as a spreadsheet's "
+                "total does. Give it a text, or remove it."
+            )
+        return np.concatenate(numbers, dtype=np.float32)
 
     def _check_class_count(self) -> None:
         if len(self.texts) > MAX_CLASSES:
