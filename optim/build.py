@@ -21,6 +21,7 @@ from trainer.arguments import (
 )
 from trainer.errors import ConfigError
 from trainer.optim.combined import Combined, is_selective, sparse_embeddings, suited_parameters
+from trainer.optim.fused import is_sharded
 from trainer.optim.groups import GroupRules, group_parameters, named_groups
 from trainer.optim.rprop import follow_schedule
 from trainer.registry import OPTIMIZERS, Entry
@@ -37,8 +38,16 @@ FUSED_ON: dict[Any, set[str]] = {
     torch.optim.Adagrad: {"cpu"},
 }
 
-# Each of these raises on FSDP's shards or gives another result. The tests try every optimizer.
-NEED_WHOLE_TENSORS = {"torch:Adafactor", "torch:Rprop", "transformers:Adafactor"}
+# On FSDP's shards Muon rounds its bf16 products differently, which moves the weights by a few
+# percent of a step. The others raise. The tests try every optimizer.
+NEED_WHOLE_TENSORS = {
+    "torch:Adafactor",
+    "torch:LBFGS",
+    "torch:Muon",
+    "torch:Rprop",
+    "torch:SparseAdam",
+    "transformers:Adafactor",
+}
 
 _ONLY_IN_TRANSFORMERS_ADAFACTOR = {
     "relative_step",
@@ -137,6 +146,8 @@ class OptimizerRecipe:
                 f"{self.entry.name} needs whole parameters, and FSDP gives each process a part. "
                 "Use parallel=ddp, or another optimizer such as optim=adamw."
             )
+        if self.entry.target is torch.optim.Adagrad and self.arguments.get("fused"):
+            raise ConfigError("Fused Adagrad does not work under FSDP. Remove optim.fused.")
 
     def build(self, model: nn.Module) -> Optimizer:
         target = self.entry.target
@@ -163,9 +174,6 @@ class OptimizerRecipe:
         # Grouped again, so that layer decay and no_decay start from AdamW's own settings.
         groups = group_parameters(model, self.rules, rest["lr"], rest["weight_decay"])
         others = [part for group in groups if (part := _subgroup(group, suited, False))]
-        main = _construct_for(model, target, own, self.arguments, "optim")
-        if not others:
-            return main
         reached = {key for group in own for key in group} | parameters_of(adamw).keys()
         for group in others:
             if idle := sorted(group.keys() - reached):
@@ -174,6 +182,9 @@ class OptimizerRecipe:
                     f"{target.__name__}, so {idle[0]} would have no effect. Remove it."
                 )
             group["name"] = "rest" if group["name"] == "default" else f"rest.{group['name']}"
+        main = _construct_for(model, target, own, self.arguments, "optim")
+        if not others:
+            return main
         return Combined([main, _construct_for(model, adamw, others, rest, "optim.rest")])
 
 
@@ -269,8 +280,10 @@ def _fuse_if_safe(target: Any, arguments: dict[str, Any], model: nn.Module) -> d
     chosen = any(arguments.get(key) is not None for key in ("fused", "foreach"))
     if chosen or arguments.get("differentiable") or target not in FUSED_ON:
         return arguments
-    sparse = sparse_embeddings(model) if target is torch.optim.Adagrad else set()
-    safe = not sparse and all(
+    sharded = any(map(is_sharded, model.parameters()))
+    if target is torch.optim.Adagrad and (sharded or sparse_embeddings(model)):
+        return arguments
+    safe = all(
         p.device.type in FUSED_ON[target] and p.is_floating_point() and p.is_contiguous()
         for p in model.parameters()
         if p.requires_grad

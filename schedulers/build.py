@@ -122,12 +122,16 @@ class SchedulerRecipe:
                 f"{type(optimizer).__name__} sets its own rate here, so no schedule can take "
                 "effect. Remove optim.relative_step and give optim.lr."
             )
-        warmup, given, horizon = self.warmup_steps(total_steps), self.arguments, total_steps
+        given = self.arguments
         if self.has_own_warmup:
-            given = {**given, "num_warmup_steps": warmup}
-        elif total_steps is not None:
-            horizon = max(1, total_steps - int(warmup))
-        return fill_defaults(self.entry.target, given, optimizer, horizon)
+            given = {**given, "num_warmup_steps": self.warmup_steps(total_steps)}
+        return fill_defaults(self.entry.target, given, optimizer, self._horizon(total_steps))
+
+    def _horizon(self, total_steps: int | None) -> int | None:
+        """The steps that the scheduler itself sees, which leaves out a warm-up in front of it."""
+        if self.has_own_warmup or total_steps is None:
+            return total_steps
+        return max(1, total_steps - int(self.warmup_steps(total_steps)))
 
     def build(self, optimizer: Optimizer, total_steps: int | None) -> Any:
         target, arguments = self.entry.target, self.arguments_for(optimizer, total_steps)
@@ -140,7 +144,9 @@ class SchedulerRecipe:
             )
         try:
             if target in (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
-                scheduler = _build_composite(target, arguments, optimizer, total_steps)
+                scheduler = _build_composite(
+                    target, arguments, optimizer, self._horizon(total_steps)
+                )
             else:
                 scheduler = target(optimizer, **arguments)
         except ConfigError:
