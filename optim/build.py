@@ -16,12 +16,17 @@ from trainer.arguments import (
     check_arguments,
     coerce,
     parameters_of,
-    require_arguments,
     takes_any_keyword,
 )
 from trainer.errors import ConfigError
-from trainer.optim.combined import Combined, is_selective, sparse_embeddings, suited_parameters
-from trainer.optim.fused import is_sharded
+from trainer.optim.combined import Combined, is_selective, suited_parameters
+from trainer.optim.construct import (
+    construct_for,
+    not_an_optimizer,
+    on_stand_in,
+    settings_of,
+    try_step,
+)
 from trainer.optim.groups import GroupRules, group_parameters, named_groups
 from trainer.optim.rprop import follow_schedule
 from trainer.registry import OPTIMIZERS, Entry
@@ -29,14 +34,6 @@ from trainer.registry import OPTIMIZERS, Entry
 log = logging.getLogger("trainer")
 
 GROUP_KEYS = tuple(field.name for field in dataclasses.fields(GroupRules))
-
-# Where torch's fused kernels are safe. Fused SGD is not: it leaves half-precision weights
-# unchanged, and reads uninitialised momentum after an overflow in the first step.
-FUSED_ON: dict[Any, set[str]] = {
-    torch.optim.Adam: {"cpu", "cuda", "mps"},
-    torch.optim.AdamW: {"cpu", "cuda", "mps"},
-    torch.optim.Adagrad: {"cpu"},
-}
 
 # On FSDP's shards Muon rounds its bf16 products differently, which moves the weights by a few
 # percent of a step. The others raise. The tests try every optimizer.
@@ -125,10 +122,8 @@ class OptimizerRecipe:
             arguments = _check(target, arguments, section)
             # torch judges some values only in a step. What is capturable cannot step on the CPU.
             if self.entry.source == "torch" and not arguments.get("capturable"):
-                sparse = target is torch.optim.SparseAdam
-                if error := _error_in_step(_stand_in(target, arguments, section), sparse):
-                    raise _refusal(target, section, error)
-            return _stand_in(target, arguments, section)
+                try_step(target, arguments, section)
+            return on_stand_in(target, arguments, section)
 
         optimizer = attempt(target, self.arguments, "optim")
         if is_selective(target):
@@ -155,10 +150,10 @@ class OptimizerRecipe:
             model, self.rules, self.value_of("lr"), self.value_of("weight_decay")
         )
         for group in groups:
-            group.update(_check(target, _settings(group), "optim.groups"))
+            group.update(_check(target, settings_of(group), "optim.groups"))
         if is_selective(target):
             return self._build_with_rest(model, groups)
-        optimizer = _construct_for(model, target, groups, self.arguments, "optim")
+        optimizer = construct_for(model, target, groups, self.arguments, "optim")
         if target is torch.optim.Rprop:
             follow_schedule(optimizer)
         return optimizer
@@ -182,14 +177,10 @@ class OptimizerRecipe:
                     f"{target.__name__}, so {idle[0]} would have no effect. Remove it."
                 )
             group["name"] = "rest" if group["name"] == "default" else f"rest.{group['name']}"
-        main = _construct_for(model, target, own, self.arguments, "optim")
+        main = construct_for(model, target, own, self.arguments, "optim")
         if not others:
             return main
-        return Combined([main, _construct_for(model, adamw, others, rest, "optim.rest")])
-
-
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: value for k, value in group.items() if k not in ("name", "params", "param_names")}
+        return Combined([main, construct_for(model, adamw, others, rest, "optim.rest")])
 
 
 def _resolve(name: Any, options: Mapping[str, Any]) -> Entry:
@@ -205,7 +196,7 @@ def _resolve(name: Any, options: Mapping[str, Any]) -> Entry:
         )
     entry = OPTIMIZERS.resolve(name)
     if inspect.isclass(entry.target) and not issubclass(entry.target, Optimizer):
-        raise _not_an_optimizer(entry.target)
+        raise not_an_optimizer(entry.target)
     return entry
 
 
@@ -219,76 +210,6 @@ def _check(target: Any, options: Mapping[str, Any], section: str) -> dict[str, A
     if target is torch.optim.SGD and checked.get("fused"):
         raise ConfigError(f"Fused SGD skips or corrupts some updates. Remove {section}.fused.")
     return checked
-
-
-def _construct(
-    target: Any, groups: list[dict[str, Any]], arguments: Mapping[str, Any], section: str
-) -> Optimizer:
-    require_arguments(target, arguments, section, skip=1)
-    try:
-        optimizer = target(groups, **arguments)
-    except (ValueError, RuntimeError) as error:
-        raise _refusal(target, section, error) from error
-    if not isinstance(optimizer, Optimizer):
-        raise _not_an_optimizer(target)
-    return optimizer
-
-
-def _construct_for(
-    model: nn.Module,
-    target: Any,
-    groups: list[dict[str, Any]],
-    arguments: dict[str, Any],
-    section: str,
-) -> Optimizer:
-    """The optimizer for this model: fused where that is safe, refused where it cannot work."""
-    sparse = sparse_embeddings(model)
-    for group in groups:
-        if not sparse.isdisjoint(group["params"]):
-            error = _error_in_step(_stand_in(target, arguments | _settings(group), section), True)
-            if error and "sparse" in str(error).lower():
-                raise ConfigError(
-                    f"{target.__name__} with these settings cannot take the sparse gradients of "
-                    "this model's embedding. Build it with sparse=False, or use optim=sparseadam."
-                )
-    return _construct(target, groups, _fuse_if_safe(target, arguments, model), section)
-
-
-def _stand_in(target: Any, arguments: Mapping[str, Any], section: str) -> Optimizer:
-    return _construct(target, [{"params": [nn.Parameter(torch.zeros(2, 2))]}], arguments, section)
-
-
-def _error_in_step(stand_in: Optimizer, sparse: bool) -> Exception | None:
-    gradient = torch.ones(2, 2)
-    stand_in.param_groups[0]["params"][0].grad = gradient.to_sparse(1) if sparse else gradient
-    try:
-        stand_in.step(lambda: 0.0)
-    except (ValueError, RuntimeError, IndexError) as error:
-        return error
-    return None
-
-
-def _refusal(target: Any, section: str, error: Exception) -> ConfigError:
-    return ConfigError(f"{target.__name__} refuses the settings of {section}: {error}")
-
-
-def _not_an_optimizer(target: Any) -> ConfigError:
-    return ConfigError(f"optim.name must name a torch.optim.Optimizer; {target.__name__} is not.")
-
-
-def _fuse_if_safe(target: Any, arguments: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    chosen = any(arguments.get(key) is not None for key in ("fused", "foreach"))
-    if chosen or arguments.get("differentiable") or target not in FUSED_ON:
-        return arguments
-    sharded = any(map(is_sharded, model.parameters()))
-    if target is torch.optim.Adagrad and (sharded or sparse_embeddings(model)):
-        return arguments
-    safe = all(
-        p.device.type in FUSED_ON[target] and p.is_floating_point() and p.is_contiguous()
-        for p in model.parameters()
-        if p.requires_grad
-    )
-    return {**arguments, "fused": True} if safe else arguments
 
 
 def _subgroup(
