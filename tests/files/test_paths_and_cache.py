@@ -56,7 +56,8 @@ def test_a_checksum_follows_content_and_order_but_not_names(folder):
     a, b, _ = find_files("data", "task.train")
     before = checksum([a, b])
     assert checksum([b, a]) != before
-    assert checksum([moved := a.rename("moved.csv"), b]) == before
+    moved = a.rename("moved.csv")
+    assert checksum([moved, b]) == before
     moved.write_text("changed")
     assert checksum([moved, b]) != before
 

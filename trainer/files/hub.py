@@ -11,6 +11,7 @@ from trainer.errors import DataError
 from trainer.terminal import console
 
 PREFIX = "hf://"
+SECONDS_TO_ANSWER = 15
 DATASET = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?:/(?P<config>[^/:]+))?(?::(?P<split>.+))?")
 # owner/name is also a relative path, so without the prefix it must not look like a file.
 BARE_DATASET = re.compile(r"\w[\w-]*/[\w-]+(?::.+)?")
@@ -31,12 +32,27 @@ def load_dataset(spec: str, key: str, default_split: str) -> Any:
 
     if not console.is_terminal:
         datasets.disable_progress_bars()
+    was_offline = datasets.config.HF_HUB_OFFLINE
     try:
+        datasets.config.HF_HUB_OFFLINE = was_offline or not is_reachable()
         with quiet_hub():
             split = parts["split"] or default_split
             return datasets.load_dataset(parts["name"], parts["config"], split=split)
     except Exception as error:  # each layer between here and the network has its own kinds
         raise DataError(f"{key}: {spec} {why_unavailable(error, 'data set')}") from None
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+
+
+def is_reachable() -> bool:
+    """Asks once. Left to itself, the client retries for half a minute before it gives up."""
+    from huggingface_hub import constants, get_session
+
+    try:
+        get_session().head(constants.ENDPOINT, timeout=SECONDS_TO_ANSWER, follow_redirects=False)
+    except Exception:  # which kinds depends on the client's version
+        return False
+    return True
 
 
 @contextmanager

@@ -197,10 +197,19 @@ class CausalLM(Generating):
     # The model
 
     def check_model(self) -> None:
-        name, tokenizer = self.pretrained.name, self.pretrained.tokenizer
-        if self.pretrained.config.is_encoder_decoder:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        name, config = self.pretrained.name, self.pretrained.config
+        if config.is_encoder_decoder:
             raise ConfigError(f"{name} is an encoder-decoder model. Use task=seq2seq.")
+        is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        if is_encoder and not getattr(config, "is_decoder", False):
+            raise ConfigError(
+                f"{name} reads text in both directions, so it would see the token that it should "
+                "predict. Choose a decoder such as distilbert/distilgpt2, or use task=classify."
+            )
         super().check_model()
+        tokenizer = self.tokenizer
         if self.form == "messages" and not (tokenizer.chat_template and tokenizer.is_fast):
             raise ConfigError(
                 f"task.messages needs a chat template and a fast tokenizer, which {name} lacks. "
@@ -222,13 +231,7 @@ class CausalLM(Generating):
     def expected_loss(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "labels")}
         output, labels = model(**inputs, use_cache=False), batch["labels"]
-        # The rows start alike, so their first logits differ only if a token can see later ones.
         logits = output.logits
-        if (logits[0, 0] - logits[1, 0]).abs().max() > 1e-3 * logits[0, 0].abs().max():
-            raise ConfigError(
-                f"{self.pretrained.name} reads text in both directions, so it cannot learn to "
-                "continue it. Choose a decoder such as distilbert/distilgpt2, or use task=classify."
-            )
         # The decoders of BART and its kin expect labels that are already shifted.
         if same(output.loss, nn.functional.cross_entropy(logits.transpose(1, 2), labels)):
             return nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])

@@ -11,7 +11,7 @@ import torch
 
 from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.files.cache import cached, digest
-from trainer.files.hub import first_line, quiet_hub, why_unavailable
+from trainer.files.hub import first_line, is_reachable, quiet_hub, why_unavailable
 from trainer.files.paths import checksum
 from trainer.terminal import console
 
@@ -61,9 +61,14 @@ class Pretrained:
         from huggingface_hub import hf_hub_download
 
         with self._loading():
-            return Path(
-                hf_hub_download(self.name, "config.json", revision=self.revision)
-            ).parent.name
+            path = hf_hub_download(
+                self.name, "config.json", revision=self.revision, local_files_only=self._is_offline
+            )
+        return Path(path).parent.name
+
+    @cached_property
+    def _is_offline(self) -> bool:
+        return not is_reachable()
 
     @cached_property
     def pin(self) -> str:
@@ -202,7 +207,8 @@ class Pretrained:
         if self.copy and not weights:
             return {"pretrained_model_name_or_path": str(self.copy)}
         if self.commit:
-            return {"pretrained_model_name_or_path": self.name, "revision": self.commit}
+            hub = {"revision": self.commit, "local_files_only": self._is_offline}
+            return {"pretrained_model_name_or_path": self.name, **hub}
         return {"pretrained_model_name_or_path": str(self.folder)}
 
     def _auto(self, kind: str) -> Any:

@@ -1,0 +1,260 @@
+"""What each task makes of its files, against the tokenizer used directly."""
+
+import json
+import logging
+import pickle
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.tiny_models import CHAT_TEMPLATE, reviews, tiny_tokenizer, write_csv, write_jsonl
+from trainer.errors import ConfigError, DataError
+from trainer.files import plain
+from trainer.files.rows import Origin, Row
+from trainer.tasks.causal_lm import CausalLM
+from trainer.tasks.classify import Classify
+from trainer.tasks.hf import tokens
+from trainer.tasks.hf.chat import Chat, read_chat, tokenise_chat
+from trainer.tasks.seq2seq import Seq2Seq
+
+PAIR = {"prompt": "prompt", "response": "response"}
+TURNS = [
+    {"role": "system", "content": "it is so"},
+    {"role": "user", "content": "one"},
+    {"role": "assistant", "content": "two three"},
+    {"role": "user", "content": "two three"},
+    {"role": "assistant", "content": "four"},
+]
+
+
+def everything(task, split="train"):
+    rows = task.dataset(split)
+    return rows.__getitems__(range(len(rows)))
+
+
+def trained_text(task, row):
+    return task.tokenizer.decode(row["input_ids"][row["trained"] == 1])
+
+
+@pytest.mark.parametrize("columns", [["text"], ["text", "label"]])
+def test_a_classifier_gets_what_the_tokenizer_gives(models, reviews_file, columns, monkeypatch):
+    monkeypatch.setattr(tokens, "ROWS_PER_BATCH", 7)
+    task = Classify(models("bert"), reviews_file, None, 0, columns, "score", max_length=12)
+    order = [59, 0, 8, 8, 21]
+    batch = task.collate(task.dataset("train").__getitems__(order))
+
+    rows, tokenizer = reviews(60), tiny_tokenizer("bert")
+    texts = [[rows[index][column] for index in order] for column in columns]
+    expected = tokenizer(*texts, padding=True, truncation=True, max_length=12)
+    expected["labels"] = [rows[index]["score"] for index in order]
+    assert {name: tensor.tolist() for name, tensor in batch.items()} == dict(expected)
+
+    whole = [len(tokenizer(*(row[column] for column in columns)).input_ids) for row in rows]
+    assert task.lengths("train").tolist() == [min(length, 12) for length in whole]
+    truncated = sum(length > 12 for length in whole)
+    assert f"; {truncated} truncated to 12" in task.describe()["training tokens"]
+
+
+def test_a_file_sorted_by_label_is_held_out_evenly(models, tmp_path):
+    rows = sorted(reviews(60), key=lambda row: row["label"])
+    task = Classify(models("bert"), write_csv(tmp_path / "a.csv", rows), val_fraction=0.2)
+    assert task.dataset("val").targets.tolist() == [0] * 4 + [1] * 4 + [2] * 4
+    assert sorted([*task.dataset("train").indices, *task.dataset("val").indices]) == [*range(60)]
+    assert task.describe()["class balance"].startswith("'bad' 16 (33.3%)")
+
+
+def test_the_kind_of_label_can_be_set(models, reviews_file):
+    task = Classify(models("bert"), reviews_file, label="score", kind="classes")
+    assert task.classes == ["-1.0", "0.25", "1.5"]
+    assert task.default_monitor() == "val/accuracy"
+    assert Classify(models("bert"), reviews_file, label="score").default_monitor() == "val/pearson"
+
+
+def test_rows_are_tokenised_once_for_each_content(models, tmp_path, monkeypatch, caplog):
+    path = tmp_path / "a.csv"
+    path.write_text("A title\ntext,label\nonce,a\n,b\n")
+    first = Classify(models("bert"), str(path), val_fraction=0).fingerprint()
+
+    monkeypatch.setattr(Classify, "tokenise", None)
+    moved = shutil.copytree(models("bert"), tmp_path / "model"), path.rename(tmp_path / "b.csv")
+    with caplog.at_level(logging.INFO, "trainer"):
+        caplog.clear()
+        assert Classify(*map(str, moved), val_fraction=0).fingerprint() == first
+    assert "b.csv, line 2 is the header" in caplog.text
+    assert "1 of 2 rows have an empty text" in caplog.text
+
+
+def test_the_fingerprint_follows_the_rows_and_not_their_format(models, tmp_path):
+    def fingerprint(path, **settings):
+        return Classify(models("bert"), path, **settings).fingerprint()
+
+    rows = reviews(30)
+    clean = fingerprint(write_csv(tmp_path / "a.csv", rows))
+    assert fingerprint(write_jsonl(tmp_path / "a.jsonl", rows)) == clean
+    others = [fingerprint(str(tmp_path / "a.csv"), **s) for s in ({"seed": 1}, {"max_length": 8})]
+    for change in ({"text": "so"}, {"label": "bad"}):
+        others.append(fingerprint(write_csv(tmp_path / "a.csv", [rows[0] | change, *rows[1:]])))
+    assert all(other["training data"] != clean["training data"] for other in others)
+
+
+def test_a_task_can_be_sent_to_a_worker_process(models, reviews_file):
+    task = Classify(models("bert"), reviews_file)
+    row = task.dataset("train")[5]
+    assert pickle.loads(pickle.dumps(task)).dataset("train")[5]["input_ids"].tolist() == [
+        *row["input_ids"]
+    ]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_text_is_packed_without_losing_a_token(models, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(plain, "PIECE_CHARACTERS", 50)
+    monkeypatch.setattr(tokens, "ROWS_PER_BATCH", 3)
+    documents = ["\n".join(row["text"] for row in reviews(20, seed)) for seed in range(3)]
+    (tmp_path / "a.txt").write_text(documents[0])
+    write_jsonl(tmp_path / "b.jsonl", [{"text": text} for text in (documents[1], "", documents[2])])
+    task = CausalLM(models(kind), str(tmp_path), val_fraction=0, max_length=20)
+
+    tokenizer = task.tokenizer
+    stream = [n for text in documents for n in [*tokenizer(text).input_ids, tokenizer.eos_token_id]]
+    blocks = [row["input_ids"].tolist() for row in everything(task)]
+    assert blocks == [stream[start : start + 20] for start in range(0, len(stream) - 1, 20)]
+
+
+@pytest.mark.parametrize(("kind", "opening"), [("gpt2", ""), ("llama", "<s>")])
+def test_only_the_response_is_trained_on(models, tmp_path, kind, opening):
+    path = write_csv(tmp_path / "a.csv", [{"prompt": "it is one", "response": "two"}])
+    task = CausalLM(models(kind), path, val_fraction=0, **PAIR)
+    (row,) = everything(task)
+    assert task.tokenizer.decode(row["input_ids"]) == f"{opening}it is one\ntwo</s>"
+    assert trained_text(task, row) == "two</s>"
+    assert task.weight(task.collate([row])) == 2
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.integers(0, 20), st.integers(1, 20), st.integers(4, 24))
+def test_truncation_always_leaves_something_to_learn(long_pairs, prompt, response, max_length):
+    long_pairs.max_length = max_length
+    tokens = long_pairs.tokenise([(" one" * prompt, " two" * response)])
+    (ids,), (trained,) = tokens.columns.values()
+    whole = 1 + prompt + 1 + response + 1
+    assert (len(ids), tokens.truncated) == (min(whole, max_length), [whole > max_length])
+    assert sum(trained) >= min(response + 1, max_length // 2)
+    text = long_pairs.tokenizer.decode(ids)
+    assert text.startswith("<s>")
+    assert "\n two" in text
+    assert text.endswith("</s>") == (sum(trained) == response + 1)
+
+
+@pytest.fixture(scope="module")
+def long_pairs(models):
+    return CausalLM(models("llama"), "unread.csv", **PAIR)
+
+
+def test_every_reply_in_a_chat_is_trained_on_and_nothing_else(models, tmp_path):
+    shared = [
+        {"from": {"user": "human"}.get(m["role"], m["role"]), "value": m["content"]} for m in TURNS
+    ]
+    write_jsonl(tmp_path / "a.jsonl", [{"messages": TURNS}, {"messages": shared}])
+    write_csv(tmp_path / "b.csv", [{"messages": json.dumps([*TURNS, TURNS[1]])}])
+    task = CausalLM(models("llama"), str(tmp_path), val_fraction=0, messages="messages")
+
+    marked = CHAT_TEMPLATE.replace(
+        "{{ message.content }}<|end|>",
+        "{% if message.role == 'assistant' %}{% generation %}{{ message.content }}<|end|>"
+        "{% endgeneration %}{% else %}{{ message.content }}<|end|>{% endif %}",
+    )
+    expected = task.tokenizer.apply_chat_template(
+        TURNS, chat_template=marked, return_dict=True, return_assistant_tokens_mask=True
+    )
+    assert len(task.dataset("train")) == 3
+    for row in everything(task):  # but for the line break after the last reply
+        assert row["input_ids"].tolist() == expected["input_ids"][:-1]
+        assert row["trained"].tolist() == expected["assistant_masks"][:-1]
+    assert task.tokenizer.convert_ids_to_tokens(task.stop_ids()) == ["</s>", "<|end|>"]
+
+
+def test_a_template_may_write_its_last_reply_differently():
+    tokenizer = tiny_tokenizer("llama")
+    tokenizer.chat_template = CHAT_TEMPLATE.replace(
+        "{{ message.content }}",
+        "{% if loop.last and message.role == 'assistant' %}<think></think>{% endif %}"
+        "{{ message.content }}",
+    )
+    ids, trained = tokenise_chat(tokenizer, Chat(TURNS, "a.jsonl"), 100)
+    text = tokenizer.decode([number for number, keep in zip(ids, trained, strict=True) if keep])
+    assert text == "two three<|end|><think></think>four<|end|>"
+
+    tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
+    with pytest.raises(DataError, match=r"a\.jsonl: .*roles must alternate"):
+        tokenise_chat(tokenizer, Chat(TURNS, "a.jsonl"), 100)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("hello", "must be a list like"),
+        ([], "must be a list like"),
+        ([{"role": "bot", "content": "a"}], "the role 'bot'"),
+        ([{"role": "user", "text": "a"}], "from the user has no content"),
+        ([{"role": "assistant", "content": " "}], "from the assistant has no content"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "must be one text"),
+        ("[" * 40 + "]" * 40, "nests more than"),
+    ],
+)
+def test_a_broken_conversation_is_refused(value, message):
+    with pytest.raises(DataError, match=f"a.jsonl, line 7: .*{message}"):
+        read_chat(Row(Origin("a.jsonl"), 7, [value], {}), "messages")
+
+
+def test_seq2seq_gets_what_the_tokenizer_gives(models, tmp_path):
+    rows = [
+        {"prompt": "one", "response": "two three four five"},
+        {"prompt": "a b", "response": "so"},
+    ]
+    path = write_csv(tmp_path / "a.csv", rows)
+    task = Seq2Seq(models("t5"), path, val_fraction=0, prefix="it ", max_length=4)
+    expected = tiny_tokenizer("t5")(
+        ["it one", "it a b"],
+        text_target=["two three four five", "so"],
+        truncation=True,
+        max_length=4,
+    )
+    for name in ("input_ids", "labels"):
+        assert [row[name].tolist() for row in everything(task)] == expected[name]
+    assert task.lengths("train").tolist() == [3 + 4, 4 + 2]
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "rows", "settings", "message"),
+    [
+        (Seq2Seq, "t5", [{"prompt": "a", "response": " "}], {}, "line 1: response is empty"),
+        (CausalLM, "llama", [{"m": TURNS[:2]}], {"messages": "m"}, "line 1: .*no reply"),
+        (CausalLM, "gpt2", [{"messages": TURNS}], {}, "no column 'text'.*task.messages"),
+        (CausalLM, "gpt2", [{"text": " "}], {}, "holds no text"),
+        (CausalLM, "gpt2", [{"text": "short"}], {}, r"too few rows \(1\).*task.val_fraction=0"),
+    ],
+)
+def test_rows_that_teach_nothing_are_refused(models, tmp_path, task, kind, rows, settings, message):
+    with pytest.raises(DataError, match=message):
+        task(models(kind), write_jsonl(tmp_path / "a.jsonl", rows), **settings).dataset("train")
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "message"),
+    [
+        (Classify, {"val": "b.csv", "val_fraction": 0.1}, "val_fraction has no effect"),
+        (Classify, {"text": ["a", "b", "c"]}, "one column, or two"),
+        (Classify, {"text": "label"}, "both name the column"),
+        (Classify, {"columns": ["text", "class"]}, "task.label is 'label', which is not among"),
+        (Classify, {"lora_alpha": 4.0}, "no effect without LoRA"),
+        (Classify, {"max_length": 2}, "at least 4"),
+        (CausalLM, {"text": "a", **PAIR}, "You set task.text and task.prompt"),
+        (CausalLM, {"prompt": "a"}, "You set task.prompt"),
+        (CausalLM, {"separator": " "}, "separator has no effect"),
+    ],
+)
+def test_a_setting_without_effect_is_refused_before_anything_loads(task, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        task("owner/model", "unread.csv", **settings)
