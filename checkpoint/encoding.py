@@ -147,7 +147,9 @@ def decode(tree: Any, read: Callable[[str, list[int] | None], Tensor]) -> Any:
                 return torch.view_as_complex(read(key, None))
             case "sparse", _:
                 *parts, coalesced = build(content)
-                return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+                return torch.sparse_coo_tensor(
+                    *parts, is_coalesced=coalesced, check_invariants=True
+                )
             case "bytes", key:
                 return read(key, None).numpy().tobytes()
             case "numpy", [key, dtype, shape]:

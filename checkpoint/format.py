@@ -128,7 +128,11 @@ class Checkpoint:
             def read_tensor(key: str, shape: list[int] | None) -> Tensor:
                 if key not in tensors:
                     # A copy: mapped memory is aligned differently, and some kernels round by that.
-                    tensor = whole.get_tensor(key).clone() if shape is None else _join(shards, key, shape)
+                    tensor = (
+                        whole.get_tensor(key).clone()
+                        if shape is None
+                        else _join(shards, key, shape)
+                    )
                     tensors[key] = place(key, tensor) if place else tensor
                 return tensors[key]
 

@@ -12,7 +12,9 @@ log = logging.getLogger("trainer")
 
 def is_checkpoint(path: Path) -> bool:
     """Whether `path` is meant as one checkpoint, be it whole or damaged."""
-    named_so = re.fullmatch(r"(damaged-)?step-\d{8,}", path.name) and not (path / "checkpoints").exists()
+    named_so = (
+        re.fullmatch(r"(damaged-)?step-\d{8,}", path.name) and not (path / "checkpoints").exists()
+    )
     return (path / MANIFEST).is_file() or (path.is_dir() and bool(named_so))
 
 
@@ -63,7 +65,9 @@ def find_checkpoint(run: str | Path, which: str | int | None) -> Checkpoint:
         return last
     if last.best_step is None:
         if which == "best":
-            raise CheckpointError(f"{path} has no best checkpoint, as no evaluation has run. Use last.")
+            raise CheckpointError(
+                f"{path} has no best checkpoint, as no evaluation has run. Use last."
+            )
         return last
     if which is None and last.best_step not in available:
         log.warning("The best checkpoint, step %d, is no longer in %s.", last.best_step, path)

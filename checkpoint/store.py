@@ -6,7 +6,7 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,23 +98,23 @@ class CheckpointStore:
         """The state saved at `step`, or by default the newest whole one; `None` if there is none."""
         self.wait()
         if step is None:
-            checkpoint = self.recover()
+            self.tidy()
+            checkpoint, damaged = newest_whole(self.folder)
+            self.tidy(damaged)
         elif step in self.steps():
             checkpoint = Checkpoint.open(self.folder / folder_name(step))
         else:
             raise CheckpointError(f"{self.folder} has no step {step}. It has {self.steps()}.")
         return checkpoint and {name: checkpoint.read(name) for name in checkpoint.parts}
 
-    def recover(self) -> Checkpoint | None:
-        """Tidies up after a crash, sets damaged checkpoints aside, and returns the newest left."""
+    def tidy(self, damaged: Iterable[Path] = ()) -> None:
+        """Removes what a crash left behind, and sets `damaged` checkpoints aside."""
         self._remove_leftovers()
-        checkpoint, damaged = newest_whole(self.folder)
         for path in damaged:
             names = (f"damaged-{path.name}" + f"-{n}" * (n > 1) for n in itertools.count(1))
             aside = next(self.folder / name for name in names if not (self.folder / name).exists())
             path.rename(aside)
-            log.warning("It is set aside as %s.", aside)
-        return checkpoint
+            log.warning("The damaged checkpoint is set aside as %s.", aside)
 
     def __enter__(self) -> Self:
         return self

@@ -22,11 +22,15 @@ def load_weights(
 
 def read_weights(checkpoint: Checkpoint, ema: bool) -> dict[str, Tensor]:
     if "model" not in checkpoint.parts:
-        raise CheckpointError(f"{checkpoint.path} has no part named model, only {checkpoint.parts}.")
+        raise CheckpointError(
+            f"{checkpoint.path} has no part named model, only {checkpoint.parts}."
+        )
     weights = dict(checkpoint.read("model"))
     if ema:
         if "ema" not in checkpoint.parts:
-            raise CheckpointError(f"{checkpoint.path} has no averaged weights: train.ema was not set.")
+            raise CheckpointError(
+                f"{checkpoint.path} has no averaged weights: train.ema was not set."
+            )
         for name, average in checkpoint.read("ema").items():
             weights[name].copy_(average)  # in place, so that it reaches every name of a tied weight
     return weights

@@ -35,7 +35,7 @@ class Schedule:
         self.arguments = recipe.arguments_for(optimizer, total_steps)
         self.warmup_steps = recipe.warmup_steps(total_steps)
         self._base_lr = optimizer.defaults.get("lr")
-        self._built_lrs = self._lrs()
+        self.built_lrs = self._lrs()
         self.scheduler = recipe.build(optimizer, total_steps)
         self.takes_metric = takes_metric(self.scheduler)
         self.updates = 0
@@ -56,18 +56,18 @@ class Schedule:
     def rates(self) -> dict[str, float]:
         """The base rate as `lr`, and as `lr/GROUP` that of each group with a rate of its own."""
         lrs, groups = self._lrs(), self.optimizer.param_groups
-        base = self._base_lr or self._built_lrs[0]
+        base = self._base_lr or self.built_lrs[0]
         # If every group has its own rate, the base is where a group without one would be.
-        own = max(self._built_lrs) if base not in self._built_lrs else base
-        rates = {"lr": lrs[self._built_lrs.index(own)] * (base / own if own else 1.0)}
-        for group, lr, built in zip(groups, lrs, self._built_lrs, strict=True):
+        own = max(self.built_lrs) if base not in self.built_lrs else base
+        rates = {"lr": lrs[self.built_lrs.index(own)] * (base / own if own else 1.0)}
+        for group, lr, built in zip(groups, lrs, self.built_lrs, strict=True):
             if built != base:
                 rates[f"lr/{group['name']}"] = lr
         return rates
 
     def state_dict(self) -> dict[str, Any]:
         warm = self.takes_metric and self.updates >= self.warmup_steps
-        first, built = self._lrs()[0], self._built_lrs[0]
+        first, built = self._lrs()[0], self.built_lrs[0]
         return {
             "updates": self.updates,
             "total_steps": self.total_steps,

@@ -50,5 +50,7 @@ def count_rows(batch: Any) -> int:
 
     map_tensors(note, batch)
     if not sizes:
-        raise ConfigError("The batch holds no tensor to count rows by. Give the task a weight method.")
+        raise ConfigError(
+            "The batch holds no tensor to count rows by. Give the task a weight method."
+        )
     return sizes[0]

@@ -1,34 +1,38 @@
 """Hooks for the user's own code."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from trainer.progress import Progress
 
-class Run(Protocol):
+
+@dataclass(frozen=True)
+class Run:
     """What a callback sees of the run."""
 
+    model: nn.Module
+    optimizer: Optimizer
+    total_steps: int
+    folder: Path
+    is_main: bool
+    _progress: Progress
+
     @property
-    def model(self) -> nn.Module: ...
-    @property
-    def optimizer(self) -> Optimizer: ...
-    @property
-    def step(self) -> int: ...
-    @property
-    def total_steps(self) -> int: ...
-    @property
-    def folder(self) -> Path: ...
-    @property
-    def is_main(self) -> bool: ...
+    def step(self) -> int:
+        return self._progress.step
 
     def log(self, values: Mapping[str, float]) -> None:
-        """Adds values to the next record."""
+        """Adds values to the next training record."""
+        self._progress.window.logged |= {key: float(value) for key, value in values.items()}
 
     def stop(self) -> None:
         """Ends the run after this step, as early stopping does."""
+        self._progress.stop_requested = True
 
 
 class Callback:

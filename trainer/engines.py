@@ -14,7 +14,6 @@ from trainer.settings import Parallel
 from trainer.task import Task
 
 
-
 class TaskPass(nn.Module):
     """The module that torch's engines wrap: its forward pass is the task's use of the model."""
 

@@ -111,7 +111,9 @@ class Evaluator:
             loss, outputs = self.engine.evaluate(each.batch)
         for key, value in outputs.items():
             if not isinstance(value, Tensor) or value.shape[:1] != (len(each.rows),):
-                raise ConfigError(f"The task's evaluate must give a tensor entry per row in {key!r}.")
+                raise ConfigError(
+                    f"The task's evaluate must give a tensor entry per row in {key!r}."
+                )
         # Copies, because a view would keep the whole of a batch's activations alive.
         kept = {key: value.to("cpu", _wide(value), copy=True) for key, value in outputs.items()}
         return _Scored(each.rows, each.weight, loss, kept)
@@ -122,7 +124,8 @@ class Evaluator:
         loss = sum(float(each.loss) * each.weight for each in scored if each.weight) / weight
         order = np.concatenate([each.rows for each in scored]).argsort()
         outputs = {
-            key: torch.cat([each.outputs[key] for each in scored])[order] for key in scored[0].outputs
+            key: torch.cat([each.outputs[key] for each in scored])[order]
+            for key in scored[0].outputs
         }
         metrics: dict[str, Any] = {"loss": loss, **self.engine.task.metrics(loss, outputs)}
         return {PREFIX + key.removeprefix(PREFIX): float(value) for key, value in metrics.items()}

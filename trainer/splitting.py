@@ -38,7 +38,9 @@ class Splitter:
         # Only a cut between two different lengths saves padding.
         edges = np.flatnonzero(np.diff(lengths, prepend=-1, append=-1))
         widths = np.maximum(lengths[edges[:-1]], 1)
-        fit = np.maximum(self.max_tokens // widths, 1) if self.max_tokens else widths * 0 + len(rows)
+        fit = (
+            np.maximum(self.max_tokens // widths, 1) if self.max_tokens else widths * 0 + len(rows)
+        )
         cheapest, came_from = np.zeros(len(edges)), [0] * len(edges)
         for end in range(1, len(edges)):
             counts = edges[end] - edges[:end]

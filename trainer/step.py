@@ -34,6 +34,10 @@ class Outcome:
     def skipped(self) -> bool:
         return not math.isfinite(self.loss + self.penalty + self.grad_norm)
 
+    @property
+    def only_gradient_overflowed(self) -> bool:
+        return self.skipped and math.isfinite(self.loss + self.penalty)
+
 
 def needs_closure(optimizer: Optimizer) -> bool:
     closure = parameters_of(type(optimizer).step).get("closure")
@@ -161,7 +165,9 @@ class Step:
 def _scalar(value: Any, method: str, learns: bool = True) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise ConfigError(f"The task's {method} must be one number in a tensor, a mean; not {found}.")
+        raise ConfigError(
+            f"The task's {method} must be one number in a tensor, a mean; not {found}."
+        )
     if learns and not value.requires_grad:
         raise ConfigError(f"The task's {method} does not depend on any trainable parameter.")
     if value.dtype in (torch.float16, torch.bfloat16):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_model
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
@@ -136,4 +136,6 @@ class Task(ABC):
         """Writes the model into an empty folder. `adapter` asks for LoRA weights left unmerged."""
         if adapter:
             raise ConfigError("--adapter needs a run that was trained with task.lora.")
-        save_model(model, str(folder / "model.safetensors"))
+        # Copies, so that tied weights are there under each name and load_state_dict takes the file.
+        weights = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
+        save_file(weights, folder / "model.safetensors")

@@ -1,9 +1,11 @@
 """Progress on stderr: a live bar on a terminal, plain lines anywhere else."""
 
 import logging
+import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -19,10 +21,10 @@ SECONDS_BETWEEN_PLAIN_LINES = 10
 @contextmanager
 def progress(what: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Shows the progress of a side job. Yields a function to call with each amount done."""
-    if console.is_terminal:
+    if console.is_terminal and log.isEnabledFor(logging.INFO):
         label = TextColumn("{task.description}", markup=False)
         columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-        with Progress(*columns, console=console, transient=True) as bar:
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             job = bar.add_task(what, total=total)
             yield lambda amount: bar.advance(job, amount)
         return
@@ -37,3 +39,70 @@ def progress(what: str, total: int | None) -> Iterator[Callable[[int], None]]:
             log.info("%s: %s", what, f"{done / total:.0%}" if total else f"{done:,}")
 
     yield advance
+
+
+class Messages(logging.Handler):
+    """Shows the trainer's log on stderr, and copies it to train.log once there is one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self._file: Path | None = None
+        self._unwritten: list[str] = []
+
+    def copy_to(self, file: Path) -> None:
+        self._file = file
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.INFO:
+            warning = record.levelno == logging.WARNING
+            show("Warning: " * warning + record.getMessage(), "yellow" if warning else None)
+        self._unwritten.append(self.format(record) + "\n")
+        if self._file:
+            lines, self._unwritten = self._unwritten, []
+            with suppress(OSError), self._file.open("ab") as file:
+                file.write("".join(lines).encode(errors="backslashreplace"))
+
+
+@contextmanager
+def messages(quiet: bool = False) -> Iterator[Messages]:
+    """Shows the log while a command runs. All but the main process of a run are `quiet`."""
+    earlier = log.handlers, log.level, log.propagate
+    shown = next((each for each in log.handlers if isinstance(each, Messages)), None)
+    handler = Messages()
+    handler._unwritten = shown._unwritten if shown else []
+    log.handlers = [handler, *(each for each in log.handlers if each is not shown)]
+    log.propagate = False
+    log.setLevel(logging.ERROR if quiet else logging.DEBUG)
+    try:
+        yield handler
+    finally:
+        log.handlers, level, log.propagate = earlier
+        log.setLevel(level)
+
+
+def show(text: str, style: str | None = None) -> None:
+    """Prints to stderr. Control characters in users' text are shown, not obeyed."""
+    visible = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    console.print(visible, style=style)
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return (
+        f"{hours}h{minutes:02}m" if hours else f"{minutes}m{whole:02}s" if minutes else f"{whole}s"
+    )
+
+
+def named_values(values: Mapping[str, float | None]) -> str:
+    def shown(value: float | None) -> str:
+        return (
+            "nan"
+            if value is None
+            else f"{value:.4f}"
+            if 1e-2 < abs(value) < 1e5
+            else f"{value:.4g}"
+        )
+
+    return "  ".join(f"{name} {shown(value)}" for name, value in values.items())

@@ -1,14 +1,18 @@
 # @package _global_
 task:
   name: char_lm
-  train: null          # a text file, folder or glob; null takes Python's reference manual
+  train: null            # a text file, folder or glob; null takes Python's reference manual
   val: null
-  val_fraction: null   # without val, the end of the text validates: 0.1 unless set
-  context: 64          # characters per row
+  val_fraction: null     # without val, the end of the text validates: 0.1 unless set
+  context: 64            # characters per row
   layers: 3
   heads: 4
   width: 96
+  positions: rotary      # or learned
   dropout: 0.0
+  adaptive_span: false   # each head learns how far back to look, up to the context
+  span_ramp: null        # the soft edge of a span: 32 unless set
+  span_penalty: null     # the cost of each position of span: 2e-6 unless set
 train:
   steps: 1000
   batch_size: 16

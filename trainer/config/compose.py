@@ -9,7 +9,7 @@ from typing import Any
 from trainer.config.files import ConfigFiles, Layer
 from trainer.config.interpolation import FILE_TASKS, resolve
 from trainer.config.layers import TWINS, assign, carried_over, lay_over, remove
-from trainer.config.overrides import Override, escape
+from trainer.config.overrides import Override
 from trainer.errors import ConfigError
 from trainer.settings import Config, read_config
 
@@ -54,7 +54,7 @@ def compose_values(
         _, defaults = files.choose([])
         picked = choices.keys() | {g for g in options if options[g] != defaults.get(g)}
         picked |= {layer.group for layer in layers if layer.from_user}
-        values = _over_saved(escape(dict(saved)), layers, picked)
+        values = _over_saved(saved, layers, picked)
     values.pop("hydra", None)
     _apply(values, [each for each in overrides if not files.is_group(each.key)])
     return resolve(values, {field.name for field in fields(Config)})
@@ -110,7 +110,9 @@ def _without_stale_keys(
         return layers
     _, intended = files.choose([word for key, word in choices.items() if key not in swappable])
     for group in (group for group in swappable if intended[group] != options[group]):
-        new = {k: v for each in layers if each.group == group for k, v in each.values[group].items()}
+        new = {
+            k: v for each in layers if each.group == group for k, v in each.values[group].items()
+        }
         for layer in layers:
             old = layer.values.get(group)
             if layer.group == "experiment" and isinstance(old, dict):
@@ -120,7 +122,7 @@ def _without_stale_keys(
     return layers
 
 
-def _over_saved(saved: dict[str, Any], layers: list[Layer], picked: set[str]) -> dict[str, Any]:
+def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str]) -> dict[str, Any]:
     """The saved config, with the options that this command picks in place of its own."""
     values: dict[str, Any] = {}
     for layer in layers:
@@ -149,6 +151,9 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override]) -> None:
     task = values.get("task")
     reads_files = isinstance(task, dict) and task.get("name") in FILE_TASKS
     twins: dict[str, Any] = {}
+    given = {each.key for each in overrides}
+    if reads_files and "task.val" in given and "task.val_fraction" not in given:
+        values["task"]["val_fraction"] = None  # a file replaces an earlier layer's held-out part
     # A new _target_ replaces its node, so it goes before the node's other keys.
     for each in sorted(overrides, key=lambda each: not each.key.endswith("._target_")):
         section, _, key = each.key.partition(".")

@@ -28,7 +28,9 @@ def lay_over(values: dict[str, Any], layer: Mapping[str, Any], source: str) -> N
         said = [key for key in twins if isinstance(given, Mapping) and given.get(key) is not None]
         if len(said) == 2:
             first, second = (f"{section}.{key}" for key in twins)
-            raise ConfigError(f"{source} sets both {first} and {second}. They say one thing: give one.")
+            raise ConfigError(
+                f"{source} sets both {first} and {second}. They say one thing: give one."
+            )
         for key in twins if said else ():
             if key not in said and key in values[section]:
                 values[section][key] = None
@@ -67,7 +69,9 @@ def _holder(values: dict[str, Any], key: str) -> tuple[Any, Any]:
         if not isinstance(holder, list):
             return part
         if not part.isdecimal() or int(part) >= len(holder):
-            raise ConfigError(f"Cannot set {key}: {part} is no position in a list of {len(holder)}.")
+            raise ConfigError(
+                f"Cannot set {key}: {part} is no position in a list of {len(holder)}."
+            )
         return int(part)
 
     for part in path:

@@ -1,0 +1,199 @@
+"""Builds a run from checked recipes: data, model, optimizer, schedule and evaluation."""
+
+import math
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from trainer.data import Feed
+from trainer.distributed import World
+from trainer.ema import WeightAverage
+from trainer.engines import Engine, make_engine
+from trainer.errors import ConfigError, DataError
+from trainer.evaluation import Evaluator, Monitor
+from trainer.feeds import make_feed
+from trainer.fingerprint import fingerprint_of
+from trainer.gradients import accumulate_embeddings_sparsely
+from trainer.order import RowOrder
+from trainer.precision import Precision
+from trainer.progress import Progress
+from trainer.recipes import Recipes
+from trainer.schedulers.schedule import Schedule
+from trainer.seeding import derive, seed_everything
+from trainer.settings import Config
+from trainer.step import Step
+from trainer.task import Task
+from trainer.terminal import log, progress
+from trainer.training import Training
+from trainer.weights import start_from
+
+VALIDATION_DATA = "validation data"
+LEAST_STEPS_BETWEEN_EVALUATIONS = 50
+
+
+def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Training:
+    """A run at its start. For a resume, `reached` is how far it has come."""
+    config, task = recipes.config, recipes.task
+    precision = Precision(config.amp, world.device)
+    train, val = (make_feed(task, split, config, world) for split in ("train", "val"))
+    if train is None:
+        raise DataError('The task has no training data: its dataset("train") gave None.')
+    order = RowOrder(len(train), config.train.batch_size, config.seed)
+    total_steps = _total_steps(config, order, reached or Progress())
+    identity = {"optimizer": recipes.optimizer.entry.name, "content": _content(task, train, val)}
+
+    model = build_model(task, config.seed)
+    if config.init_from and reached is None:
+        start_from(config.init_from, task, model)
+    _check_model(model, precision, train)
+    engine, optimizer = _engine_and_optimizer(recipes, model, train, world)
+
+    evaluator = make_evaluator(engine, val, precision, config) if val else None
+    monitor = _monitor(config, task, evaluator)
+    schedule = Schedule(
+        recipes.scheduler, optimizer, total_steps, monitor.mode if monitor else "min"
+    )
+    eval_every = _eval_every(config, order, total_steps)
+    _check_schedule(schedule, recipes, total_steps, bool(evaluator and eval_every))
+    average = WeightAverage(engine.model, config.train.ema) if config.train.ema else None
+    step = Step(engine, train, precision, optimizer, schedule, average, config.train.clip_norm)
+    return Training(
+        config=config,
+        task=task,
+        engine=engine,
+        order=order,
+        step=step,
+        evaluator=evaluator,
+        monitor=monitor,
+        callbacks=recipes.callbacks,
+        total_steps=total_steps,
+        eval_every=eval_every,
+        identity=identity,
+        progress=reached or Progress(),
+    )
+
+
+def build_model(task: Task, seed: int) -> nn.Module:
+    seed_everything(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    model = task.build_model()
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"The task's model must be an nn.Module, not {type(model).__name__}.")
+    return model.train()
+
+
+def make_evaluator(engine: Engine, val: Feed, precision: Precision, config: Config) -> Evaluator:
+    return Evaluator(engine, val, precision, config.eval.batch_size or config.train.batch_size)
+
+
+def calibrate(training: Training) -> None:
+    """Gives an optimizer that asks for one a pass over the data before training."""
+    optimizer: Any = training.step.optimizer
+    # An order and seeds of its own, so that the run's are as they would be without the pass.
+    order = RowOrder(
+        training.order.rows, training.order.batch_size, derive(training.config.seed, "calibrate")
+    )
+
+    def gradients(limit: int | None) -> Any:
+        count = min(limit or order.steps_per_epoch, order.steps_per_epoch)
+        batches = ((-n, rows) for n, rows in enumerate(islice(order.batches(0), count), start=1))
+        with (
+            closing(training.step.feed.load(batches)) as shares,
+            progress("Measuring gradients before training", count) as advance,
+        ):
+            for _ in training.step.gradients(shares):
+                yield
+                advance(1)
+
+    if hasattr(optimizer, "calibrate"):
+        optimizer.calibrate(training.model, gradients)
+
+
+def _total_steps(config: Config, order: RowOrder, reached: Progress) -> int:
+    if config.train.steps:
+        return config.train.steps
+    assert config.train.epochs
+    return reached.step + order.steps_between(reached.rows_seen, order.rows_in(config.train.epochs))
+
+
+def _content(task: Task, train: Feed, val: Feed | None) -> dict[str, str]:
+    if (own := task.fingerprint()) is not None:
+        return own
+    feeds = {"training data": train, VALIDATION_DATA: val}
+    return {what: fingerprint_of(feed.dataset, what) for what, feed in feeds.items() if feed}
+
+
+def _check_model(model: nn.Module, precision: Precision, train: Feed) -> None:
+    if any(isinstance(p, nn.UninitializedParameter) for p in model.parameters()):
+        raise ConfigError("The model has lazy layers. Run one batch through it in build_model.")
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    if precision.scaler and any(p.dtype in (torch.float16, torch.bfloat16) for p in trainable):
+        raise ConfigError("amp=fp16 needs the trainable weights in fp32. Build the model in fp32.")
+    splitter = train.splitter
+    is_split = splitter.passes > 1 or splitter.processes > 1 or splitter.lengths is not None
+    if is_split and any(isinstance(module, _BatchNorm) for module in model.modules()):
+        log.warning(
+            "BatchNorm mixes the rows of a micro-batch, so this model's result depends on how a "
+            "step is split: on accum, and on the number of processes."
+        )
+
+
+def _engine_and_optimizer(
+    recipes: Recipes, model: nn.Module, train: Feed, world: World
+) -> tuple[Engine, torch.optim.Optimizer]:
+    config = recipes.config
+    if recipes.optimizer.entry.target is not torch.optim.SparseAdam:
+        for module in model.modules():  # few optimizers take sparse gradients, and none needs them
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                module.sparse = False
+    engine = make_engine(recipes.task, model, world, config.parallel)
+    optimizer = recipes.optimizer.build(engine.model)
+    by_length = train.splitter.lengths is not None
+    engine.start(config.compile, varying_shapes=by_length)
+    plain_cpu = world.device.type == "cpu" and not config.compile and engine.name != "fsdp"
+    if plain_cpu and (by_length or train.splitter.passes > 1):
+        accumulate_embeddings_sparsely(engine.model)
+    return engine, optimizer
+
+
+def _monitor(config: Config, task: Task, evaluator: Evaluator | None) -> Monitor | None:
+    settings = config.eval
+    if evaluator:
+        metric = settings.monitor or task.default_monitor()
+        return Monitor.of(metric, settings.mode, evaluator.metric_names())
+    given = {key: value for key, value in vars(settings).items() if value not in (None, "auto")}
+    if given:
+        raise ConfigError(
+            f"eval.{next(iter(given))} has no effect without validation data. "
+            "Give the task some, or remove it."
+        )
+    return None
+
+
+def _eval_every(config: Config, order: RowOrder, total_steps: int) -> int | None:
+    every = config.eval.every
+    if every == "auto":
+        least = min(LEAST_STEPS_BETWEEN_EVALUATIONS, order.steps_per_epoch)
+        return max(math.ceil(total_steps / 10), least)
+    return order.steps_per_epoch if every == "epoch" else every
+
+
+def _check_schedule(
+    schedule: Schedule, recipes: Recipes, total_steps: int, evaluates: bool
+) -> None:
+    if schedule.takes_metric and not evaluates:
+        raise ConfigError(
+            f"{recipes.scheduler.entry.name} follows a validation metric. It needs validation "
+            "data and eval.every, or choose another sched."
+        )
+    if schedule.warmup_steps > total_steps:
+        log.warning(
+            "The warm-up of %d steps is longer than the run of %d, which never reaches optim.lr.",
+            schedule.warmup_steps,
+            total_steps,
+        )

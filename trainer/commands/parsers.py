@@ -1,0 +1,200 @@
+"""Each command's arguments and help. A command's own module is imported only when it runs."""
+
+import argparse
+import importlib.metadata
+import textwrap
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any, NoReturn
+
+from trainer.arguments import Count, NotNegative, coerce
+from trainer.errors import ConfigError, did_you_mean
+
+ABOUT = """\
+Trains a model from a config. A run's result depends on its config, not on how
+it was interrupted, split or launched.
+
+examples:
+  trainer optim=radam sched=linear_warmup
+  trainer task=classify task.model=NAME task.train=train.csv \\
+          task.text=text task.label=category
+  trainer resume=outputs/DATE/TIME optim.lr=1e-4
+"""
+
+KEYS = """\
+common keys (--cfg job shows them all):
+  train.steps or train.epochs, train.batch_size, optim.lr, seed, device,
+  eval.every, checkpoint.every, run_dir, resume, init_from
+"""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, description: str) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        program = f"trainer {name}".strip()
+        super().__init__(program, None, description, formatter_class=formatter, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        unknown = message.partition("unrecognized arguments: ")[2].partition(" ")[0]
+        hint = (
+            did_you_mean(unknown.partition("=")[0], self._option_string_actions) if unknown else ""
+        )
+        if unknown and not hint:
+            hint = " Settings are written as KEY=VALUE, without dashes."
+        raise ConfigError(f"{message}.{hint} See `{self.prog} --help`.")
+
+    def add_overrides(self, example: str, config_dir: bool = True) -> None:
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as {example}")
+        if config_dir:
+            self.add_config_dir()
+
+    def add_config_dir(self) -> None:
+        about = "a folder with your own optim/, experiment/ and so on"
+        flags = ("--config-dir", "-cd")
+        self.add_argument(*flags, action="append", default=[], metavar="DIR", help=about)
+
+    def add_run(self) -> None:
+        self.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
+        self.add_argument(
+            "--checkpoint", metavar="WHICH", help="best (the default), last or a step"
+        )
+
+
+def parse(argv: Sequence[str]) -> Namespace:
+    """The arguments, with the function that carries them out as `command`."""
+    name = argv[0] if argv and argv[0] in COMMANDS else ""
+    if argv and not name and argv[0].replace("-", "_").isidentifier() and argv[0][0] != "-":
+        raise ConfigError(
+            f"{argv[0]!r} is not a command.{did_you_mean(argv[0], COMMANDS)} "
+            f"To train, give only KEY=VALUE settings. The commands: {', '.join(COMMANDS)}."
+        )
+    about, declare = COMMANDS[name] if name else (ABOUT, _train)
+    parser = Parser(name, about if not name else f"{about[0].upper()}{about[1:]}.")
+    parser.set_defaults(command=declare(parser))
+    return parser.parse_intermixed_args(argv[1:] if name else argv)
+
+
+Command = Callable[[Namespace], int | None]
+
+
+def _train(parser: Parser) -> Command:
+    parser.usage = "trainer [COMMAND] [KEY=VALUE ...] [options]"
+    parser.add_overrides("optim=radam or train.steps=100")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and exit")
+    parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg, only this section")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
+    version = importlib.metadata.version("steady-trainer")
+    parser.add_argument("--version", action="version", version=f"steady-trainer {version}")
+    commands = "".join(f"  {name:9}{about}\n" for name, (about, _) in COMMANDS.items())
+    parser.epilog = f"commands (each has its own --help):\n{commands}\n{_groups()}\n{KEYS}"
+
+    def command(given: Namespace) -> int:
+        from trainer.config.request import Request, print_config
+
+        request = Request.read(given.overrides, given.config_dir)
+        if given.cfg:
+            print_config(request.config, given.package)
+            return 0
+        from trainer.commands.train import train
+
+        signal = train(request, given.started).signal
+        return 128 + signal if signal else 0
+
+    return command
+
+
+def _list(parser: Parser) -> Command:
+    parser.add_argument("group", nargs="?", choices=["optim", "sched", "task"])
+    parser.add_config_dir()
+
+    def command(given: Namespace) -> None:
+        from trainer.commands.listing import list_names
+
+        list_names(given.group, given.config_dir)
+
+    return command
+
+
+def _eval(parser: Parser) -> Command:
+    parser.add_run()
+    parser.add_overrides("task.val=test.csv", config_dir=False)
+
+    def command(given: Namespace) -> None:
+        from trainer.commands.trained import evaluate
+
+        evaluate(given.run, given.checkpoint, given.overrides)
+
+    return command
+
+
+def _predict(parser: Parser) -> Command:
+    parser.add_run()
+    parser.add_overrides("seed=1 or task.text=review", config_dir=False)
+    parser.add_argument("--prompt", metavar="TEXT", help="one text to continue or to classify")
+    parser.add_argument("--input", metavar="FILE", help="a file of rows")
+    parser.add_argument("--output", metavar="FILE", help=".csv, .tsv, .jsonl or .json; else stdout")
+    parser.add_argument("--max-new-tokens", type=float, metavar="N", help="how much to generate")
+    parser.add_argument(
+        "--temperature", type=float, metavar="T", help="0 takes the likeliest token"
+    )
+    parser.add_argument("--top-k", type=float, metavar="K", help="sample from the K likeliest")
+
+    def command(given: Namespace) -> None:
+        if (given.prompt is None) == (given.input is None):
+            parser.error("give either --prompt TEXT or --input FILE")
+        if given.output and not given.input:
+            parser.error("--output goes with --input")
+        types: dict[str, Any] = {
+            "max_new_tokens": Count,
+            "temperature": NotNegative,
+            "top_k": Count,
+        }
+        sampling = {
+            key: coerce(value, kind, "--" + key.replace("_", "-"))
+            for key, kind in types.items()
+            if (value := getattr(given, key)) is not None
+        }
+        from trainer.commands.trained import predict
+        from trainer.task import Sampling
+
+        files = given.input, given.output
+        predict(
+            given.run, given.checkpoint, given.overrides, given.prompt, files, Sampling(**sampling)
+        )
+
+    return command
+
+
+def _export(parser: Parser) -> Command:
+    parser.add_run()
+    parser.add_argument("out", metavar="OUT", help="a new folder")
+    parser.add_overrides("task.model=MOVED_BASE_MODEL", config_dir=False)
+    parser.add_argument("--adapter", action="store_true", help="keep LoRA weights unmerged")
+
+    def command(given: Namespace) -> None:
+        from trainer.commands.trained import export
+
+        export(given.run, given.checkpoint, given.overrides, given.out, given.adapter)
+
+    return command
+
+
+def _groups() -> str:
+    lines = ["groups, as GROUP=OPTION:"]
+    for group in ("task", "optim", "sched", "amp", "parallel", "accum", "experiment"):
+        folder = files("trainer.conf") / group
+        names = sorted(each.name.removesuffix(".yaml") for each in folder.iterdir())
+        first = f"  {group:11}"
+        lines.append(
+            textwrap.fill(", ".join(names), 79, initial_indent=first, subsequent_indent=" " * 13)
+        )
+    return "\n".join(lines) + "\n"
+
+
+COMMANDS: dict[str, tuple[str, Callable[[Parser], Command]]] = {
+    "list": ("show every optimizer, scheduler and task, with its arguments", _list),
+    "eval": ("print a run's metrics as JSON", _eval),
+    "predict": ("predict or generate with a run's model", _predict),
+    "export": ("write a run's model for use elsewhere", _export),
+}

@@ -1,0 +1,161 @@
+"""`trainer [OVERRIDES]` and `trainer.run`: claim a folder, build or resume, train, report."""
+
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trainer.build import build, calibrate
+from trainer.commands.report import as_table, facts, report_end
+from trainer.commands.site import Site
+from trainer.config.overrides import Override
+from trainer.config.request import Request, as_yaml
+from trainer.distributed import World, join
+from trainer.errors import ConfigError, TrainerError, TrainingFailed
+from trainer.loggers.base import Logger, Start
+from trainer.loggers.history import History
+from trainer.loggers.terminal import Terminal
+from trainer.loop import Loop
+from trainer.recipes import Recipes, task_section
+from trainer.resuming import changes_since, is_of_consequence, resume
+from trainer.run_folder import Summary, writing_to
+from trainer.settings import seconds_in
+from trainer.stopping import Interruptions
+from trainer.task import Task
+from trainer.terminal import Messages, log, messages
+from trainer.training import Training
+
+
+@dataclass(frozen=True)
+class Ending:
+    summary: Summary
+    signal: int = 0  # the one that stopped the run, if any
+
+
+def run(
+    overrides: Sequence[str] = (),
+    task: Task | None = None,
+    *,
+    config_dir: str | Path | None = None,
+) -> Summary:
+    """Trains as `trainer OVERRIDES` would, and returns the fields of summary.json and `run_dir`.
+
+    Bad config or input raises `TrainerError`, and a run that diverges raises `RuntimeError`.
+    After a signal the run saves, and then raises `SystemExit` with the command's exit status.
+    """
+    started = time.time()
+    if isinstance(overrides, str):
+        raise ConfigError('Give the overrides as a list, such as ["optim=radam", "seed=1"].')
+    with messages():
+        config_dirs = [config_dir] if config_dir else []
+        if task is None:
+            request = Request.read(overrides, config_dirs)
+        else:
+            request = _request_with(task, overrides, config_dirs)
+        ending = train(request, started, task)
+    if ending.signal:
+        raise SystemExit(128 + ending.signal)
+    return ending.summary
+
+
+def train(request: Request, started: float, task: Task | None = None) -> Ending:
+    """One process's part in a run. `started` is the `time.time()` that the time limit counts from."""
+    recipes = Recipes.read(request.config, task)
+    with (
+        join(request.config) as world,
+        messages(quiet=not world.is_main) as shown,
+        ExitStack() as locks,
+    ):
+        site = world.on_main(lambda: Site.claim(request, locks))
+        if summary := world.on_main(lambda: _already_complete(site, recipes)):
+            log.info("The run in %s is complete, so there is nothing to do.", site.folder.path)
+            return Ending(summary)
+        training = _prepare(recipes, world, site)
+        ending = _run_loop(recipes, training, site, shown, started)
+        report_end(ending.summary, request.config, recipes.task)
+        return ending
+
+
+def _request_with(task: Task, words: Sequence[str], config_dirs: Sequence[str | Path]) -> Request:
+    if not isinstance(task, Task):
+        raise ConfigError(f"task must be an instance of a trainer.Task subclass, not {task!r}.")
+    for word in words:
+        if Override.parse(word).key.partition(".")[0] == "task":
+            raise ConfigError(f"{word} has no effect on a task that is given as an object.")
+    section = task_section(task)
+    request = Request.read(["task=custom", "task.name=given", *words], config_dirs)
+    if len(request.config.task) > 1:
+        raise ConfigError(
+            "The experiment's task settings have no effect on a task given as an object."
+        )
+    return replace(request, config=replace(request.config, task=section))
+
+
+def _already_complete(site: Site, recipes: Recipes) -> Summary | None:
+    summary, checkpoint = site.folder.summary(), site.checkpoint
+    if not (summary and summary.is_complete and checkpoint and checkpoint.step == summary.step):
+        return None
+    return None if is_of_consequence(changes_since(checkpoint, recipes.config)) else summary
+
+
+def _prepare(recipes: Recipes, world: World, site: Site) -> Training:
+    training = resume(recipes, world, site.checkpoint) if site.checkpoint else build(recipes, world)
+    log.info("%s\n", as_table(facts(recipes, training) | {"folder": str(site.folder.path)}))
+    stop_after, step = recipes.config.train.stop_after, training.progress.step
+    if stop_after is not None and stop_after < step:
+        raise ConfigError(f"train.stop_after={stop_after} has passed: the run is at step {step}.")
+    if site.checkpoint is None:
+        calibrate(training)
+    return training
+
+
+def _run_loop(
+    recipes: Recipes, training: Training, site: Site, shown: Messages, started: float
+) -> Ending:
+    limit, world = training.config.train.time_limit, training.engine.world
+    interruptions = Interruptions(started + seconds_in(limit) if limit else None)
+    loggers: list[Logger] = []
+    loop, status = Loop(training, site.folder, loggers, interruptions), "failed"
+
+    def open_folder() -> None:
+        in_step = site.prepare(training.progress)
+        loop.write_summary("running")
+        site.folder.write("config.yaml", as_yaml(training.config.saved()))
+        shown.copy_to(site.folder.path / "train.log")
+        with writing_to(site.folder.path):
+            loggers.extend(_loggers(recipes, training, site, in_step))
+
+    with interruptions.listening():
+        world.on_main(open_folder)
+        try:
+            status = loop.run()
+        except Exception as error:
+            _record_failure(loop, error)
+            raise
+        finally:
+            for logger in loggers:
+                logger.close(status)
+        return Ending(loop.write_summary(status), loop.signal if status == "stopped" else 0)
+
+
+def _loggers(recipes: Recipes, training: Training, site: Site, in_step: bool) -> list[Logger]:
+    config, step, total = training.config, training.progress.step, training.total_steps
+    unchanged = site.checkpoint is not None and not changes_since(site.checkpoint, config)
+    start = Start(site.folder, config.saved(), step, in_step and unchanged)
+    trackers = [tracker(start) for tracker in recipes.trackers]
+    last_step = min(total, config.train.stop_after or total)
+    return [History(site.folder), *trackers, Terminal(step, total, last_step)]
+
+
+def _record_failure(loop: Loop, error: Exception) -> None:
+    explained = isinstance(error, TrainerError | TrainingFailed)
+    log.debug("%s", error if explained else traceback.format_exc())
+    with suppress(TrainingFailed, OSError):  # the first failure is the one to show
+        loop.write_summary("failed", str(error) if explained else repr(error))
+    if loop.training.engine.world.size == 1:  # with several, the write may wait for a dead peer
+        try:
+            loop.saver.store.wait()
+        except TrainingFailed as failure:
+            log.warning("%s", failure)

@@ -1,0 +1,164 @@
+"""`trainer eval`, `predict` and `export`: using a run's weights after training."""
+
+import json
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from trainer.build import build_model, make_evaluator
+from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.locate import find_checkpoint
+from trainer.checkpoint.weights import final_weights
+from trainer.config.compose import compose
+from trainer.config.request import as_yaml, saved_config
+from trainer.distributed import World
+from trainer.engines import Engine
+from trainer.errors import ConfigError, DataError
+from trainer.feeds import make_feed
+from trainer.files.write import write_rows
+from trainer.precision import Precision, choose_device
+from trainer.recipes import GIVEN_AS_OBJECT, make_task
+from trainer.resuming import changes_since
+from trainer.run_folder import json_safe
+from trainer.seeding import derive, seed_everything
+from trainer.settings import Config
+from trainer.task import Sampling, Task
+from trainer.terminal import log
+from trainer.weights import load_exactly
+
+_ALWAYS_OF_USE = ("task.", "device", "amp.")
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A checkpoint, with the config that it was saved with and the command's overrides."""
+
+    checkpoint: Checkpoint
+    config: Config
+
+    @classmethod
+    def open(
+        cls, run: str, which: str | None, words: Sequence[str], of_use: tuple[str, ...] = ()
+    ) -> "Trained":
+        checkpoint = find_checkpoint(run, which)
+        saved = saved_config(checkpoint.path)
+        saved["device"] = "auto"  # the weights may be used on another machine
+        config = compose(words, saved=saved)
+        changed = [
+            *changes_since(checkpoint, config),
+            *(k for k in ("run_dir", "resume") if getattr(config, k)),
+        ]
+        for key in changed:
+            if not key.startswith(_ALWAYS_OF_USE + of_use):
+                raise ConfigError(f"{key} has no effect on this command. Remove it.")
+        kind = (
+            "best"
+            if checkpoint.step == checkpoint.best_step
+            else "last"
+            if which in (None, "last")
+            else ""
+        )
+        is_named = Path(run).expanduser().samefile(checkpoint.path)
+        averaged = ", with its averaged weights" * ("ema" in checkpoint.parts)
+        which_one = "checkpoint" if is_named or not kind else f"{kind} checkpoint"
+        log.info("Using the %s, step %d%s.", which_one, checkpoint.step, averaged)
+        return cls(checkpoint, config)
+
+    def load(self) -> tuple[Task, nn.Module]:
+        task = make_task(self.config)
+        task.restore(self.checkpoint.read("assets"))
+        if hasattr(task, "load_state_dict") and "task" in self.checkpoint.parts:
+            task.load_state_dict(self.checkpoint.read("task"))
+        model = build_model(task, self.config.seed)
+        advice = "Remove the overrides that change the model."
+        load_exactly(task, model, final_weights(self.checkpoint), advice)
+        return task, model.eval()
+
+
+def evaluate(run: str, which: str | None, words: Sequence[str]) -> None:
+    of_use = ("eval.batch_size", "accum.", "train.workers")
+    trained = Trained.open(run, which, words, of_use)
+    config, world = trained.config, World(choose_device(trained.config.device))
+    task, model = trained.load()
+    if not (feed := make_feed(task, "val", config, world)):
+        raise DataError("This run has no validation data. Give some with task.val=FILE.")
+    engine = Engine(task, model, world, config.parallel)
+    metrics = make_evaluator(engine, feed, Precision(config.amp, world.device), config)() or {}
+    print(json.dumps(json_safe({"step": trained.checkpoint.step, "rows": len(feed), **metrics})))
+
+
+def predict(
+    run: str,
+    which: str | None,
+    words: Sequence[str],
+    prompt: str | None,
+    files: tuple[str | None, str | None],
+    sampling: Sampling,
+) -> None:
+    source, output = files
+    if (
+        source
+        and output
+        and Path(output).exists()
+        and Path(source).exists()
+        and Path(source).samefile(output)
+    ):
+        raise ConfigError(f"--output {output} is the input. Choose another name.")
+    trained = Trained.open(run, which, words, of_use=("seed",))
+    device = choose_device(trained.config.device)
+    task, model = trained.load()
+    model.to(device)
+    seed_everything(derive(trained.config.seed, "predict"), device)
+    with torch.no_grad(), Precision(trained.config.amp, device).autocast():
+        if prompt is not None:
+            answer = task.predict_text(model, prompt, sampling)
+            if isinstance(answer, str):
+                encoding = sys.stdout.encoding or "utf-8"
+                print(answer.encode(encoding, "backslashreplace").decode(encoding))
+            else:
+                write_rows([answer], None)
+            return
+        assert source is not None
+        count = write_rows(
+            task.predict_file(model, source, sampling), Path(output) if output else None
+        )
+    if output:
+        log.info("Wrote %s rows to %s.", f"{count:,}", output)
+
+
+def export(run: str, which: str | None, words: Sequence[str], out: str, adapter: bool) -> None:
+    folder = Path(out).expanduser().resolve()
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise ConfigError(f"{out} exists and is not an empty folder. Choose another, or remove it.")
+    trained = Trained.open(run, which, words)
+    staging = folder.with_name(f".{folder.name}.partial")
+    try:
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        _export_into(staging, trained, adapter)
+        for path in staging.iterdir():
+            if path.is_file():  # safetensors would leave its files private
+                path.chmod(staging.stat().st_mode & 0o666)
+        staging.replace(folder)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {out}: {error.strerror or error}.") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    log.info("Exported to %s: %s", out, ", ".join(sorted(path.name for path in folder.iterdir())))
+
+
+def _export_into(folder: Path, trained: Trained, adapter: bool) -> None:
+    if trained.config.task.get(GIVEN_AS_OBJECT) and not adapter:
+        weights = {name: value.clone() for name, value in final_weights(trained.checkpoint).items()}
+        save_file(weights, folder / "model.safetensors")
+    else:
+        task, model = trained.load()
+        task.export(model, folder, adapter)
+    if not any(folder.glob("*config.json")):  # a Hugging Face folder describes itself
+        (folder / "config.yaml").write_text(as_yaml(trained.config.saved()), encoding="utf-8")

@@ -1,0 +1,76 @@
+"""What a training command asks for: its config, and the run that it continues, if any."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from trainer.config.compose import compose, run_keys
+from trainer.config.files import read_yaml
+from trainer.config.overrides import escape
+from trainer.errors import CheckpointError, ConfigError, did_you_mean
+from trainer.run_folder import RunFolder
+from trainer.settings import Config
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    origin: Path | None  # the run or checkpoint to continue
+    config_dirs: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> "Request":
+        keys = run_keys(words, config_dirs)
+        origin = _origin(keys["resume"], keys["run_dir"])
+        config = compose(words, config_dirs, saved_config(origin) if origin else None)
+        return cls(replace(config, **keys), origin, tuple(map(str, config_dirs)))
+
+
+def saved_config(run: Path) -> dict[str, Any]:
+    """The config in force in a run, or the one that a checkpoint was saved with."""
+    if RunFolder(run).config.is_file():
+        values: Any = OmegaConf.to_container(read_yaml(RunFolder(run).config)[0])
+        if all(isinstance(values.get(group), dict) for group in ("task", "optim", "sched")):
+            return dict(values)
+    from trainer.checkpoint.locate import find_checkpoint
+
+    checkpoint = find_checkpoint(run, "last")
+    if "run" not in checkpoint.parts:
+        raise CheckpointError(
+            f"{checkpoint.path} was saved by a loop of your own and has no config. "
+            "Read it with CheckpointStore, or use it with init_from."
+        )
+    return dict(escape(checkpoint.read("run")["config"]))
+
+
+def as_yaml(values: Mapping[str, Any]) -> str:
+    return OmegaConf.to_yaml(OmegaConf.create(escape(dict(values))))
+
+
+def print_config(config: Config, section: str | None) -> None:
+    values = config.saved()
+    if section and not isinstance(values.get(section), dict):
+        raise ConfigError(f"The config has no section {section}.{did_you_mean(section, values)}")
+    print(as_yaml(values[section] if section else values), end="")
+
+
+def _origin(resume: str | None, run_dir: str | None) -> Path | None:
+    if resume == "auto":
+        if not run_dir:
+            raise ConfigError("resume=auto needs a folder to look in. Add run_dir=...")
+        folder = RunFolder(Path(run_dir).expanduser())
+        saved = [*folder.checkpoints.glob("step-*"), *folder.checkpoints.glob(".replaced-*")]
+        return folder.path if saved else None
+    if not resume:
+        return None
+    path = Path(resume).expanduser()
+    if not path.is_dir():
+        raise CheckpointError(
+            f"resume={resume} is not a folder. Give a run's folder or one of its checkpoints, "
+            "or use run_dir=FOLDER resume=auto."
+        )
+    is_checkpoints = path.name == "checkpoints" and RunFolder(path.parent).config.is_file()
+    return path.parent if is_checkpoints else path

@@ -1,0 +1,63 @@
+"""The progress bar, or plain lines when stderr is not a terminal."""
+
+import logging
+import time
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column
+
+from trainer.loggers.base import Logger
+from trainer.run_folder import Record
+from trainer.terminal import SECONDS_BETWEEN_PLAIN_LINES, console, duration, log, named_values
+
+SECONDS_BETWEEN_REDRAWS = 0.2
+
+
+class Terminal(Logger):
+    def __init__(self, step: int, total_steps: int, last_step: int) -> None:
+        """`last_step` is where this process will stop, at the latest."""
+        self._total_steps, self._last_step = total_steps, last_step
+        self._started = self._since = (step, time.monotonic())
+        self._loss_sum, self._next_line = 0.0, 0.0
+        self._bar = None
+        if console.is_terminal:
+            figures = TextColumn(
+                "{task.description}", markup=False, table_column=Column(no_wrap=True)
+            )
+            columns = (BarColumn(bar_width=None), MofNCompleteColumn(), figures)
+            # Redrawn from `step`: a thread that held a lock could hang a forked loader worker.
+            self._bar = Progress(
+                *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False
+            )
+            self._job = self._bar.add_task("", total=total_steps, completed=step)
+            self._bar.start()
+
+    def step(self, step: int, loss: float, lr: float) -> None:
+        now = time.monotonic()
+        self._loss_sum += loss
+        wait = SECONDS_BETWEEN_REDRAWS if self._bar else SECONDS_BETWEEN_PLAIN_LINES
+        if now - self._since[1] < wait and step not in (self._started[0] + 1, self._last_step):
+            return
+        steps = step - self._since[0]
+        pace = (now - self._started[1]) / (step - self._started[0])
+        figures = (
+            f"loss {self._loss_sum / steps:.4f}  lr {lr:.2e}  "
+            f"{(now - self._since[1]) / steps * 1000:,.0f} ms/step  "
+            f"{duration(pace * (self._last_step - step))} left"
+        )
+        self._since, self._loss_sum = (step, now), 0.0
+        if self._bar:
+            self._bar.update(self._job, completed=step, description=figures, refresh=True)
+        if not self._bar or now >= self._next_line:
+            self._next_line = now + SECONDS_BETWEEN_PLAIN_LINES
+            level = logging.DEBUG if self._bar else logging.INFO  # DEBUG reaches train.log alone
+            log.log(level, "step %d/%d  %s", step, self._total_steps, figures)
+
+    def record(self, record: Record) -> None:
+        if "val/loss" in record:
+            metrics = {key: value for key, value in record.items() if key != "step"}
+            log.info("step %d/%d  %s", record["step"], self._total_steps, named_values(metrics))
+
+    def close(self, status: str) -> None:
+        if self._bar:
+            self._bar.stop()

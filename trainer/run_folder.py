@@ -1,0 +1,188 @@
+"""A run's folder: its lock, config, summary and metric history. None of this needs torch."""
+
+import datetime
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trainer.errors import ConfigError, TrainingFailed
+
+Record = dict[str, Any]
+
+OWN_NAMES = (
+    "config.yaml",
+    "summary.json",
+    "metrics.jsonl",
+    "train.log",
+    "tensorboard",
+    "checkpoints",
+)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The fields of summary.json, and the folder that it is in."""
+
+    status: str  # running, finished, stopped, early_stopped or failed
+    step: int
+    run_dir: Path
+    total_steps: int = 0
+    rows: dict[str, int] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
+    monitor: dict[str, str] | None = None  # metric and mode
+    seconds: float = 0.0
+    skipped: int = 0
+    error: str | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.status in ("finished", "early_stopped")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def history(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder and keeps other processes out. If it stays empty, it goes again."""
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise ConfigError(
+                f"Another process is training in {self.path}. Stop it, or choose another run_dir."
+            ) from None
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another run_dir."
+            ) from None
+        try:
+            yield
+        finally:
+            if unused := not self.is_occupied():
+                (self.path / ".lock").unlink(missing_ok=True)
+            lock.release()
+            with suppress(OSError):
+                for path in created if unused else ():
+                    path.rmdir()
+
+    def is_occupied(self) -> bool:
+        return any(not path.name.startswith(".") for path in self.path.iterdir())
+
+    def holds_foreign_files(self) -> bool:
+        """Whether starting here would overwrite something that no run wrote."""
+        return self.summary() is None and any((self.path / name).exists() for name in OWN_NAMES)
+
+    def summary(self) -> Summary | None:
+        try:
+            values = json.loads((self.path / "summary.json").read_bytes())
+            known = {key: values[key] for key in Summary.__dataclass_fields__ if key in values}
+            return Summary(**known, run_dir=self.path)
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def write_summary(self, summary: Summary) -> None:
+        values = {key: value for key, value in asdict(summary).items() if key != "run_dir"}
+        self.write("summary.json", json.dumps(json_safe(values), indent=2) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        """Replaces a file, so that a kill leaves either the old one or the new."""
+        staged = self.path / f".{name}.partial"
+        with writing_to(self.path):
+            with staged.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            staged.replace(self.path / name)
+
+    def records(self) -> Iterator[Record]:
+        """The metric history, without any line that a crash tore."""
+        with suppress(FileNotFoundError), self.history.open("rb") as file:
+            yield from filter(None, map(_parse_record, file))
+
+    def rewind_history(self, step: int, evaluated: bool) -> bool:
+        """Cuts off what was logged after the checkpoint at `step`. Returns whether there was any."""
+        with suppress(FileNotFoundError), writing_to(self.path), self.history.open("rb+") as file:
+            size = end = file.seek(0, os.SEEK_END)
+            for line in _lines_backwards(file, size):
+                record = _parse_record(line) if line.endswith(b"\n") else None
+                is_evaluation = record is not None and "val/loss" in record
+                if record and (record["step"], is_evaluation) <= (step, evaluated):
+                    break
+                end -= len(line)
+            if end < size:
+                file.truncate(end)
+            return end < size
+        return False
+
+
+def new_run_path() -> Path:
+    """outputs/DATE/TIME, with a number added if another run has that name."""
+    base = Path("outputs", datetime.datetime.now().strftime("%Y-%m-%d/%H-%M-%S"))
+    paths = (base.with_name(base.name + f"-{n}" * (n > 1)) for n in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise TrainingFailed(
+            f"Could not write to {folder}: {error.strerror or error}. Its checkpoints are whole. "
+            "Free some disk space or fix the folder's permissions, then resume."
+        ) from None
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as null."""
+    if isinstance(value, Mapping):
+        return {key: json_safe(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _parse_record(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None
+
+
+def _lines_backwards(file: Any, end: int) -> Iterator[bytes]:
+    """Reads from the end, so that the time does not grow with the length of the history."""
+    head = b""
+    while end:
+        start = max(0, end - 65536)
+        file.seek(start)
+        head, *lines = (file.read(end - start) + head).splitlines(keepends=True)
+        yield from reversed(lines)
+        end = start
+    if head:
+        yield head

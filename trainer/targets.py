@@ -1,0 +1,55 @@
+"""Builds the objects that `_target_` nodes describe, with their arguments checked first."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trainer.arguments import check_arguments
+from trainer.errors import ConfigError
+from trainer.registry import import_object
+
+# Values are plain lists and dicts here, so _convert_ has nothing left to do.
+_HYDRA_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
+
+
+def is_target(node: Any) -> bool:
+    return isinstance(node, Mapping) and "_target_" in node
+
+
+def builder(node: Any, key: str) -> Callable[[], Any]:
+    """Checks a value and every target inside it now, and returns a function that builds it.
+
+    Hydra's `instantiate` would check nothing beforehand, and would wrap the user's own exceptions.
+    """
+    if is_target(node):
+        return _target_builder(node, key)
+    if isinstance(node, Mapping):
+        values = {name: builder(item, f"{key}.{name}") for name, item in node.items()}
+        return lambda: {name: build() for name, build in values.items()}
+    if isinstance(node, list):
+        items = [builder(item, f"{key}.{index}") for index, item in enumerate(node)]
+        return lambda: [build() for build in items]
+    return lambda: node
+
+
+def _target_builder(node: Mapping[str, Any], key: str) -> Callable[[], Any]:
+    target = import_object(str(node["_target_"]))
+    if not callable(target):
+        raise ConfigError(f"{key}._target_ must name a class or a function: {node['_target_']}.")
+    given = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
+    positional, partial = node.get("_args_", []), node.get("_partial_", False)
+    if _has_signature(target):
+        given = check_arguments(target, given, key, complete=not (positional or partial))
+    build = builder(given, key) if node.get("_recursive_", True) else lambda: given
+    build_positional = builder(positional, f"{key}._args_")
+    call = functools.partial(functools.partial, target) if partial else target
+    return lambda: call(*build_positional(), **build())
+
+
+def _has_signature(target: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(target)
+    except ValueError:  # written in C
+        return False
+    return True

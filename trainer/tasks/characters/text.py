@@ -1,0 +1,107 @@
+"""Text as a memory-mapped array of character numbers, and rows cut from it."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from trainer.errors import DataError
+from trainer.files.cache import cached
+from trainer.files.paths import checksum, find_files
+from trainer.files.text import open_text
+from trainer.terminal import progress
+
+UNKNOWN = -1  # a character that the model lacks, or padding: never a target
+CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Text:
+    """`codes` are positions in `alphabet`. `checksum` is of the text, whatever its encoding."""
+
+    codes: NDArray[Any]
+    alphabet: str
+    checksum: str
+
+    @classmethod
+    def of_files(cls, spec: str | list[str], key: str) -> "Text":
+        paths = find_files(spec, key)
+
+        def chunks() -> Iterator[str]:
+            last = "\n"
+            for path in paths:
+                with open_text(path) as file:
+                    yield "" if last.endswith("\n") else "\n"  # files do not run into each other
+                    while chunk := file.read(CHUNK):
+                        yield (last := chunk)
+
+        return cls._prepared(checksum(paths), chunks, f"{key}={spec}")
+
+    @classmethod
+    def of_python_manual(cls) -> "Text":
+        from pydoc_data.topics import topics
+
+        # A fifth of the paragraphs appear twice, which would leak into the validation text.
+        paragraphs = (each for topic in topics.values() for each in topic.split("\n\n"))
+        text = "\n\n".join(dict.fromkeys(each.strip("\n") for each in paragraphs if each.strip()))
+        return cls._prepared(xxhash.xxh3_128_hexdigest(text.encode()), lambda: iter([text]), "")
+
+    @classmethod
+    def _prepared(cls, identity: str, chunks: Callable[[], Iterator[str]], source: str) -> "Text":
+        folder = cached(f"characters-1-{identity}", lambda into: _prepare(chunks, into, source))
+        about = json.loads((folder / "about.json").read_text(encoding="ascii"))
+        codes = np.memmap(folder / "codes.bin", _code_type(about["alphabet"]), mode="r")
+        return cls(np.asarray(codes), about["alphabet"], about["checksum"])
+
+
+class Blocks:
+    """Rows of `context` characters and the one after, which together predict each character once."""
+
+    def __init__(self, codes: NDArray[Any], alphabet: str, vocabulary: str, context: int) -> None:
+        self._codes, self._context = codes, context
+        place = {character: index for index, character in enumerate(vocabulary)}
+        self._ids = np.array([place.get(character, UNKNOWN) for character in alphabet])
+
+    def __len__(self) -> int:
+        return -(-(len(self._codes) - 1) // self._context)
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        start, size = index * self._context, self._context + 1
+        row: NDArray[np.int64] = self._ids[self._codes[start : start + size]]
+        return (
+            row if len(row) == size else np.pad(row, (0, size - len(row)), constant_values=UNKNOWN)
+        )
+
+
+def _prepare(chunks: Callable[[], Iterator[str]], folder: Path, source: str) -> None:
+    digest, characters, size = xxhash.xxh3_128(), set(), 0
+    for chunk in chunks():
+        digest.update(chunk.encode())
+        characters.update(chunk)
+        size += len(chunk)
+    if size < 2:
+        raise DataError(f"{source} holds no text to learn from.")
+    alphabet = "".join(sorted(characters))
+    code_of = np.zeros(ord(alphabet[-1]) + 1, _code_type(alphabet))
+    code_of[_code_points(alphabet)] = np.arange(len(alphabet))
+    with (folder / "codes.bin").open("wb") as file, progress("Reading text", size) as advance:
+        for chunk in chunks():
+            file.write(code_of[_code_points(chunk)].tobytes())
+            advance(len(chunk))
+    about = {"alphabet": alphabet, "checksum": digest.hexdigest()}
+    (folder / "about.json").write_text(json.dumps(about), encoding="ascii")
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def _code_type(alphabet: str) -> np.dtype[Any]:
+    return np.min_scalar_type(len(alphabet) - 1)

@@ -1,0 +1,111 @@
+"""A plain model, data set and loss, each named in the config. There is no class to write."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+from trainer.arguments import Fraction
+from trainer.errors import ConfigError, DataError
+from trainer.task import Task
+
+
+class Supervised(Task):
+    """Each row is (input, target), or (input, input, ..., target) for a model with several."""
+
+    # These arrive as functions, so that they are built when needed and under the run's seed.
+    builds_later = ("model", "train", "val")
+
+    def __init__(
+        self,
+        model: Callable[[], nn.Module],
+        train: Callable[[], Any],
+        loss: Callable[[Any, Any], Tensor],
+        val: Callable[[], Any] | None = None,
+        val_fraction: Fraction | None = None,
+        seed: int = 0,
+    ) -> None:
+        for key, value in {"model": model, "train": train, "loss": loss, "val": val}.items():
+            if not callable(value) and not (key == "val" and value is None):
+                raise ConfigError(f"task.{key} must name what to build: task.{key}._target_=...")
+        if val is not None and val_fraction is not None:
+            raise ConfigError("task.val_fraction has no effect with task.val. Give one of them.")
+        if getattr(loss, "reduction", "mean") not in ("mean", "batchmean"):
+            raise ConfigError("The loss must be a mean, to be split. Remove task.loss.reduction.")
+        if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
+            raise ConfigError(
+                "The loss has parameters that would not train. Put them in the model."
+            )
+        self._model, self._train, self._val, self._loss, self._seed = model, train, val, loss, seed
+        self._held_out = 0.0 if val is not None else 0.1 if val_fraction is None else val_fraction
+        self._classifies = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
+        self._ignored = getattr(loss, "ignore_index", -100)
+        self._class_weights = getattr(
+            loss, "weight", None
+        )  # stays on the CPU, where batches are weighed
+
+    def build_model(self) -> nn.Module:
+        return self._model()
+
+    @cached_property
+    def _rows(self) -> Any:
+        return self._train()
+
+    def dataset(self, split: str) -> Any:
+        if split == "val" and not self._held_out:
+            return self._val() if self._val else None
+        if not self._held_out or not hasattr(self._rows, "__getitem__"):
+            return self._rows
+        if len(self._rows) < 2:
+            raise DataError("task.train has too few rows to hold any out. Add task.val_fraction=0.")
+        order = np.random.default_rng(self._seed).permutation(len(self._rows))
+        count = min(max(1, round(len(order) * self._held_out)), len(order) - 1)
+        return Subset(
+            self._rows, sorted((order[:count] if split == "val" else order[count:]).tolist())
+        )
+
+    def collate(self, rows: list[Any]) -> Any:
+        if not isinstance(rows[0], tuple | list) or len(rows[0]) < 2:
+            raise DataError(
+                f"task=supervised needs rows of (input, target), not {type(rows[0]).__name__}. "
+                "For another form, write a Task and use task=custom."
+            )
+        return super().collate(rows)
+
+    def weight(self, batch: Sequence[Any]) -> float:
+        targets = batch[-1]
+        if not self._classifies or targets.is_floating_point():
+            return super().weight(targets)
+        counted = targets != self._ignored
+        if self._class_weights is None:
+            return int(counted.sum())
+        return float(self._class_weights[targets[counted]].sum())
+
+    def loss(self, model: nn.Module, batch: Sequence[Any]) -> Tensor:
+        return self._score(model(*batch[:-1]), batch[-1])
+
+    def evaluate(self, model: nn.Module, batch: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        outputs, targets = model(*batch[:-1]), batch[-1]
+        loss = self._score(outputs, targets)
+        if not self._classifies:
+            return loss, {}
+        labels = targets.argmax(1) if targets.is_floating_point() else targets
+        tallies = {"right": outputs.argmax(1) == labels, "counted": labels != self._ignored}
+        tallies["right"] &= tallies["counted"]
+        return loss, {key: each.reshape(len(labels), -1).sum(1) for key, each in tallies.items()}
+
+    def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
+        if not self._classifies:
+            return {}
+        return {"accuracy": int(outputs["right"].sum()) / int(outputs["counted"].sum())}
+
+    def metric_names(self) -> Sequence[str]:
+        return ["accuracy"] * self._classifies
+
+    def _score(self, outputs: Any, targets: Any) -> Tensor:
+        if isinstance(self._loss, nn.Module) and isinstance(targets, Tensor) and not targets.is_cpu:
+            self._loss.to(targets.device)
+        return self._loss(outputs, targets)
