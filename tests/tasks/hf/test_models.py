@@ -246,7 +246,7 @@ from trainer.errors import DataError
 from trainer.files.table import Table
 from trainer.tasks.hf.pretrained import Pretrained
 
-for ask in (lambda: Pretrained("owner/model", None).config, lambda: Table("hf://owner/set", "task.train")):
+for ask in (lambda: Pretrained("owner/model", None).config, lambda: Table("hf://a/b", "task.val")):
     try:
         ask()
     except DataError as error:

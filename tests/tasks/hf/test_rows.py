@@ -74,7 +74,7 @@ def test_the_kind_of_label_can_be_set(models, reviews_file):
 
 def test_rows_are_tokenised_once_for_each_content(models, tmp_path, monkeypatch, caplog):
     path = tmp_path / "a.csv"
-    path.write_text("A title\ntext,label\nonce,a\n,b\n")
+    path.write_text("A title\ntext,label\n€,a\n,b\n", encoding="utf-8")
     first = Classify(models("bert"), str(path), val_fraction=0).fingerprint()
 
     monkeypatch.setattr(Classify, "tokenise", None)
@@ -84,6 +84,7 @@ def test_rows_are_tokenised_once_for_each_content(models, tmp_path, monkeypatch,
         assert Classify(*map(str, moved), val_fraction=0).fingerprint() == first
     assert "b.csv, line 2 is the header" in caplog.text
     assert "1 of 2 rows have an empty text" in caplog.text
+    assert "20.0% of the tokens stand for text that the tokenizer lacks" in caplog.text
 
 
 def test_the_fingerprint_follows_the_rows_and_not_their_format(models, tmp_path):

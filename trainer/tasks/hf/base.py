@@ -27,6 +27,7 @@ from trainer.terminal import log, progress
 PREPARATION_VERSION = 1
 DEFAULT_VAL_FRACTION = 0.1
 SHORTEST_MAX_LENGTH = 4
+NOTABLE_UNKNOWN_SHARE = 0.005
 # Text beyond this is cut off before tokenising, where it would cost time and then be truncated.
 CHARACTERS_PER_TOKEN = 200
 
@@ -262,8 +263,14 @@ class FineTuning(Task):
                     yield batch
                     advance(len(batch))
 
+        unknown_id = self.tokenizer.unk_token_id
+        if unknown_id in (self.tokenizer.eos_token_id, self.pad_id):  # one token in several roles
+            unknown_id = None
         with quiet():
-            facts |= write_tokens(folder, self.tokenise_all(batches()))
+            facts |= write_tokens(folder, self.tokenise_all(batches()), unknown_id)
+        if facts["unknown"] > NOTABLE_UNKNOWN_SHARE * facts["tokens"]:
+            share = facts["unknown"] / facts["tokens"]
+            request.note(f"{share:.1%} of the tokens stand for text that the tokenizer lacks")
         if not facts["rows"]:
             raise DataError(f"{table.key} holds no text. Check the file and the column's name.")
         files = [str(path) for path in table.files]

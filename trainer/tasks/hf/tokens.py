@@ -28,11 +28,11 @@ class Tokens(NamedTuple):
     truncated: Sequence[bool]
 
 
-def write_tokens(folder: Path, batches: Iterable[Tokens]) -> dict[str, Any]:
+def write_tokens(folder: Path, batches: Iterable[Tokens], unknown_id: int | None) -> dict[str, Any]:
     """Writes the rows in constant memory, but for five bytes each. Returns facts about them."""
     import pyarrow as pa
 
-    content, largest_id = xxhash.xxh3_128(), 0
+    content, largest_id, unknown = xxhash.xxh3_128(), 0, 0
     lengths, truncated = array("i"), array("b")
     writer = None
     with (folder / "rows.arrow").open("wb") as file:
@@ -47,6 +47,7 @@ def write_tokens(folder: Path, batches: Iterable[Tokens]) -> dict[str, Any]:
                 if name in TOKEN_COLUMNS:
                     row_lengths += np.diff(offsets)
                     largest_id = max(largest_id, int(values.max(initial=0)))
+                    unknown += 0 if unknown_id is None else int((values == unknown_id).sum())
             record = pa.record_batch(columns)
             writer = writer or pa.ipc.new_stream(file, record.schema)
             writer.write_batch(record)
@@ -56,7 +57,8 @@ def write_tokens(folder: Path, batches: Iterable[Tokens]) -> dict[str, Any]:
             writer.close()
     np.save(folder / "lengths.npy", np.asarray(lengths))
     np.save(folder / "truncated.npy", np.asarray(truncated, bool))
-    return {"rows": len(lengths), "content": content.hexdigest(), "largest_id": largest_id}
+    counts = {"rows": len(lengths), "tokens": sum(lengths), "unknown": unknown}
+    return counts | {"content": content.hexdigest(), "largest_id": largest_id}
 
 
 @dataclass(frozen=True)
