@@ -80,7 +80,7 @@ class _Encoder:
             return {"$numpy": [self.store_bytes(value.tobytes(), path), value.dtype.str, shape]}
         where = self.name + "".join(f"[{step!r}]" for step in path)
         raise CheckpointError(
-            f"{where} is a {kind.__qualname__}, which a checkpoint cannot hold: nothing is pickled. "
+            f"{where} is a {kind.__qualname__}, which a checkpoint cannot hold without pickle. "
             "Have state_dict return tensors, arrays, numbers, text, and lists or dicts of them."
         )
 

@@ -58,7 +58,7 @@ def write_part(folder: Path, name: str, part: Encoded, rank: int) -> Files:
 
 
 def write_manifest(folder: Path, step: int, best_step: int | None, files: Files) -> None:
-    manifest = {
+    manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "step": step,
         "best_step": best_step,

@@ -95,7 +95,7 @@ class CheckpointStore:
         return list(list_checkpoints(self.folder))
 
     def load(self, step: int | None = None) -> dict[str, Any] | None:
-        """The state saved at `step`, or by default the newest whole one; `None` if there is none."""
+        """The state saved at `step`, or else the newest whole one; `None` if there is none."""
         self.wait()
         if step is None:
             self.tidy()
@@ -105,7 +105,7 @@ class CheckpointStore:
             checkpoint = Checkpoint.open(self.folder / folder_name(step))
         else:
             raise CheckpointError(f"{self.folder} has no step {step}. It has {self.steps()}.")
-        return checkpoint and {name: checkpoint.read(name) for name in checkpoint.parts}
+        return {name: checkpoint.read(name) for name in checkpoint.parts} if checkpoint else None
 
     def tidy(self, damaged: Iterable[Path] = ()) -> None:
         """Removes what a crash left behind, and sets `damaged` checkpoints aside."""

@@ -129,6 +129,6 @@ def _as_it_is(share: Any) -> Any:
 
 
 def _leave_signals_to_the_parent(_: int) -> None:
-    """A terminal or a scheduler signals every process, and the step in hand still needs its rows."""
+    """A terminal or a scheduler signals every process, but the step still needs its rows."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

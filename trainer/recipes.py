@@ -73,7 +73,7 @@ def make_task(config: Config) -> Task:
         )
     target = TASKS.resolve(name).target
     if inspect.isclass(target) and inspect.isabstract(target):
-        missing = ", ".join(sorted(target.__abstractmethods__))
+        missing = ", ".join(sorted(vars(target)["__abstractmethods__"]))
         raise ConfigError(f"{name} lacks methods that every task needs: {missing}.")
     if "seed" in parameters_of(target):
         options.setdefault("seed", config.seed)
@@ -115,10 +115,10 @@ def _make_callback(name: str, node: Any) -> Callback:
     if not isinstance(callback, Callback):
         raise ConfigError(f"{key}._target_ must name a subclass of trainer.Callback.")
     hooks = [each for each in vars(Callback) if each.startswith("on_")]
-    if unknown := [each for each in dir(callback) if each.startswith("on_") and each not in hooks]:
-        if any(inspect.ismethod(getattr(callback, each)) for each in unknown):
+    for method, _ in inspect.getmembers(type(callback), inspect.isfunction):
+        if method.startswith("on_") and method not in hooks:
             raise ConfigError(
-                f"{type(callback).__name__}.{unknown[0]} would never be called. "
+                f"{type(callback).__name__}.{method} would never be called. "
                 f"The hooks are {', '.join(hooks)}."
             )
     return callback

@@ -125,7 +125,7 @@ class RunFolder:
             yield from filter(None, map(_parse_record, file))
 
     def rewind_history(self, step: int, evaluated: bool) -> bool:
-        """Cuts off what was logged after the checkpoint at `step`. Returns whether there was any."""
+        """Cuts off what was logged after the checkpoint at `step`, and says if there was any."""
         with suppress(FileNotFoundError), writing_to(self.path), self.history.open("rb+") as file:
             size = end = file.seek(0, os.SEEK_END)
             for line in _lines_backwards(file, size):

@@ -112,7 +112,7 @@ class Step:
 
         self._clear_gradients()
         seed_everything(derive(self.feed.seed, "compute", share.number, world.rank), world.device)
-        parts = []
+        parts: list[Tensor] = []
         for each in passes:
             with engine.accumulating(last=len(parts) == len(passes) - 1):
                 with self.precision.autocast():

@@ -161,7 +161,7 @@ def _call(entry: Entry, arguments: Mapping[str, Any]) -> str:
 
 def _group_lines(training: Training) -> list[str]:
     lines = [
-        f"{group['name']}: {group['parameters']:,} in {group['tensors']} tensors, lr {group['lr']:g}"
+        f"{group['name']}: {group['parameters']:,} parameters, lr {group['lr']:g}"
         + f", weight decay {group['weight_decay'] or 0:g}" * (group["weight_decay"] is not None)
         for group in groups_of(training)
     ]
@@ -188,7 +188,7 @@ def _batch(training: Training) -> str:
     processes = f"{splitter.processes} processes" if splitter.processes > 1 else "1 process"
     if splitter.lengths is not None:
         cap = f" of at most {splitter.max_tokens:,} tokens" if splitter.max_tokens else ""
-        return f"{rows} rows per step, over {processes}, in micro-batches{cap} cut by length"
+        return f"{rows} rows per step over {processes}, in micro-batches{cap} cut by length"
     each = -(-rows // (splitter.processes * splitter.passes))
     passes = f"{splitter.passes} micro-batches" if splitter.passes > 1 else "1 pass"
     about = "up to " * (each * splitter.processes * splitter.passes != rows)

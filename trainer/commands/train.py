@@ -61,7 +61,7 @@ def run(
 
 
 def train(request: Request, started: float, task: Task | None = None) -> Ending:
-    """One process's part in a run. `started` is the `time.time()` that the time limit counts from."""
+    """One process's part in a run. The time limit counts from `started`, a `time.time()`."""
     recipes = Recipes.read(request.config, task)
     with (
         join(request.config) as world,

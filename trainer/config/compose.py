@@ -95,9 +95,9 @@ def _choices(
     # A new name alone means a new class, which the default option's keys would not suit.
     for each in overrides:
         group, _, key = each.key.partition(".")
-        if group in NAMED_GROUPS and key == "name" and group not in choices:
-            if saved is None or saved[group].get("name") != each.text:
-                choices[group] = f"{group}=custom"
+        renames = group in NAMED_GROUPS and key == "name"
+        if renames and (saved is None or saved[group].get("name") != each.text):
+            choices.setdefault(group, f"{group}=custom")
     return {group: word for group, word in choices.items() if word}
 
 

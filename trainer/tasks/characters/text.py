@@ -60,7 +60,7 @@ class Text:
 
 
 class Blocks:
-    """Rows of `context` characters and the one after, which together predict each character once."""
+    """Rows of `context` characters and the one after, so each character is predicted once."""
 
     def __init__(self, codes: NDArray[Any], alphabet: str, vocabulary: str, context: int) -> None:
         self._codes, self._context = codes, context
@@ -81,7 +81,8 @@ class Blocks:
 
 
 def _prepare(chunks: Callable[[], Iterator[str]], folder: Path, source: str) -> None:
-    digest, characters, size = xxhash.xxh3_128(), set(), 0
+    digest, size = xxhash.xxh3_128(), 0
+    characters: set[str] = set()
     for chunk in chunks():
         digest.update(chunk.encode())
         characters.update(chunk)
