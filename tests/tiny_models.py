@@ -41,6 +41,9 @@ def tiny_model(folder, kind="bert", *, dropout=0.0, seed=0, **settings):
         has_head = settings.keys() & {"num_labels", "id2label"}
         model_class = hf.BertForSequenceClassification if has_head else hf.BertModel
         own = sizes | {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+        own["initializer_range"] = (
+            0.1  # the usual 0.02 suits a wide model, and this would not learn
+        )
     elif kind == "gpt2":
         model_class = hf.GPT2LMHeadModel
         own = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": POSITIONS}

@@ -107,6 +107,9 @@ class Classify(FineTuning):
         return {"classes": classes}
 
     def _model_classes(self) -> list[str]:
+        """Those of the pretrained model's own head."""
+        if self.restored:
+            return self.restored["model_classes"]
         return [str(name) for _, name in sorted(self.pretrained.config.id2label.items())]
 
     def tokenise(self, examples: list[list[str]]) -> Tokens:
@@ -219,7 +222,7 @@ class Classify(FineTuning):
         return super().fingerprint() | {"label names": digest(self.classes)}
 
     def assets(self) -> dict[str, Any]:
-        return super().assets() | {"classes": self.classes}
+        return super().assets() | {"classes": self.classes, "model_classes": self._model_classes()}
 
     def restore(self, assets: dict[str, Any]) -> None:
         super().restore(assets)
@@ -282,3 +285,12 @@ class Classify(FineTuning):
         self.tokenizer.padding_side = "left" if self._pads_left else "right"
         self.tokenizer.model_max_length = self.max_length
         super().export(model, folder, adapter)
+        if adapter:
+            # For the label names. Beside the adapter, it would be taken for a whole model's.
+            model.config.architectures = [type(model.get_base_model()).__name__]
+            model.config.save_pretrained(folder / "config")
+            log.info(
+                "An adapter has no place for label names, so they are in its config folder. Load "
+                "it with AutoModelForSequenceClassification.from_pretrained(OUT, "
+                "config=AutoConfig.from_pretrained(OUT + '/config'))."
+            )

@@ -187,7 +187,6 @@ def test_a_model_that_can_see_the_answer_is_refused(tmp_path):
         ("model.safetensors", None, "cannot be loaded"),
         ("model.safetensors", "version https://git-lfs", "cannot be loaded"),
         ("tokenizer*", None, "has no tokenizer"),
-        ("adapter_config.json", "{}", "is a LoRA adapter"),
     ],
 )
 def test_a_broken_folder_gets_a_short_message(

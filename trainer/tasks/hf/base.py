@@ -163,8 +163,9 @@ class FineTuning(Task):
         self.check_model()
         config = copy.deepcopy(self.pretrained.config)
         self.configure(config)
+        new: list[str] = []
         if self.restored and not self.lora:
-            model, new = self.pretrained.empty_model(self.model_kind, config), []
+            model = self.pretrained.empty_model(self.model_kind, config)
         else:
             if self.restored:
                 self.pretrained.require(self.restored["base"])
@@ -286,7 +287,7 @@ class FineTuning(Task):
                 "Give task.val, or do without: task.val_fraction=0."
             )
         self._splits = {"train": rows.select(~mask), "val": rows.select(mask)}
-        self._held_out = digest([rows.facts["source"], np.packbits(mask).tobytes()])
+        self._held_out = digest([rows.facts["source"], rows.facts.get("classes"), mask.tobytes()])
         if self.restored and self._held_out != self.restored["held_out"]:
             raise DataError(
                 "The rows that this run held out cannot be found again, because the training data, "
@@ -310,7 +311,8 @@ class FineTuning(Task):
         columns = dict(call(range(count), self.max_length))
         truncated = [False] * count
         full = [row for row, ids in enumerate(columns["input_ids"]) if len(ids) >= self.max_length]
-        for row, ids in zip(full, full and call(full, self.max_length + 1).input_ids, strict=True):
+        longer = call(full, self.max_length + 1)["input_ids"] if full else []
+        for row, ids in zip(full, longer, strict=True):
             truncated[row] = len(ids) > self.max_length
         return columns, truncated
 
@@ -410,7 +412,6 @@ class FineTuning(Task):
             if adapter:
                 model.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
-                model.config.save_pretrained(folder)  # for the label names
             else:
                 (model.merge_and_unload() if self.lora else model).save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)

@@ -15,6 +15,12 @@ from trainer.files.hub import first_line, is_reachable, quiet_hub, why_unavailab
 from trainer.files.paths import checksum
 from trainer.terminal import console
 
+# What decides the tokens of a text, besides the tokenizer's own rules.
+TOKENIZER_SETTINGS = (
+    *("chat_template", "model_input_names", "split_special_tokens", "src_lang", "tgt_lang"),
+    *("bos_token", "eos_token", "pad_token", "unk_token"),
+)
+
 
 @contextmanager
 def quiet() -> Iterator[None]:
@@ -51,7 +57,7 @@ class Pretrained:
     def commit(self) -> str | None:
         """The Hub revision in use; `None` for a folder."""
         if self.folder.is_dir():
-            if not (self.folder / "config.json").is_file() or self._is_adapter():
+            if not (self.folder / "config.json").is_file():
                 raise DataError(f"task.model: {self.name} {self._why_not_a_model()}")
             return None
         if self.folder.is_file():
@@ -114,12 +120,12 @@ class Pretrained:
         tokenizer = self.tokenizer
         if tokenizer.is_fast:
             tokenizer.backend_tokenizer.no_truncation()
-        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else self.vocabulary
-        paths = ("_file", "_path", "is_local", "local_files_only", "revision")
-        options = {k: v for k, v in tokenizer.init_kwargs.items() if not k.endswith(paths)}
-        plain = {k: v for k, v in options.items() if isinstance(v, bool | int | str)}
-        specials = tokenizer.special_tokens_map
-        return digest([type(tokenizer).__name__, rules, plain, specials, tokenizer.chat_template])
+            rules = tokenizer.backend_tokenizer.to_str()
+        else:
+            options = {k: v for k, v in tokenizer.init_kwargs.items() if isinstance(v, bool)}
+            rules = [self.vocabulary, options]
+        settings = [getattr(tokenizer, name, None) for name in TOKENIZER_SETTINGS]
+        return digest([type(tokenizer).__name__, rules, settings])
 
     @cached_property
     def positions(self) -> int | None:
@@ -232,11 +238,8 @@ class Pretrained:
                 why = why_unavailable(error, "model")
             raise DataError(f"task.model: {self.name} {why}") from None
 
-    def _is_adapter(self) -> bool:
-        return (self.folder / "adapter_config.json").is_file()
-
     def _why_not_a_model(self) -> str:
-        if self._is_adapter():
+        if (self.folder / "adapter_config.json").is_file():
             return "is a LoRA adapter, not a whole model. Export its run without --adapter."
         if (self.folder / "checkpoints").is_dir() or (self.folder / "manifest.json").is_file():
             return "is a run. Start from it with init_from, or make a model of it: trainer export."
