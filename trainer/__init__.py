@@ -13,7 +13,7 @@ if not (Path(__file__).parent / "optim").is_dir():
 
 if TYPE_CHECKING:
     from trainer.callback import Callback
-    from trainer.commands.train import run
+    from trainer.commands.launch import run
     from trainer.errors import TrainerError
     from trainer.haystack import get_scheduler, initialize_optimizer, optimize_model
     from trainer.registry import register_optimizer, register_scheduler, register_task
@@ -42,7 +42,7 @@ _HOMES = {
     "register_optimizer": "registry",
     "register_scheduler": "registry",
     "register_task": "registry",
-    "run": "commands.train",
+    "run": "commands.launch",
 }
 
 

@@ -1,19 +1,24 @@
 """The processes of one run, and how they agree. With one process, every call is trivial."""
 
-import os
+import atexit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
+from trainer.launchers import Place, launched_place
 from trainer.precision import choose_device
-from trainer.settings import Config
+from trainer.settings import Config, Parallel
 
 T = TypeVar("T")
+
+# How long to wait for a process that prepares data or writes a checkpoint.
+PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -64,27 +69,68 @@ class World:
         return tensor.tolist()
 
 
-def under_launcher() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+def own_place() -> Place | None:
+    """This process's place among a launcher's, or in a group that the caller has set up."""
+    place = launched_place()
+    if not (dist.is_available() and dist.is_initialized()):
+        return place
+    on_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    local_rank = place.local_rank if place else on_gpu
+    return Place(dist.get_rank(), dist.get_world_size(), local_rank, rendezvous="")
 
 
 @contextmanager
 def join(config: Config) -> Iterator[World]:
     """Joins the processes that a launcher started, if any."""
-    size = int(os.environ["WORLD_SIZE"]) if under_launcher() else 1
-    if size == 1:
+    place = own_place()
+    if place:
+        _check_count(config.parallel, place.size)
+    if not place or place.size == 1:
         yield World(choose_device(config.device))
         return
-    if config.parallel.name in ("single", "dp"):
+    device = choose_device(config.device, place.local_rank)
+    if not dist.is_initialized():
+        _connect(place, device)
+    control, patient = (dist.new_group(backend="gloo", timeout=limit) for limit in (None, PATIENCE))
+    yield World(device, place.rank, place.size, control, patient)
+    # Not after a failure, which must be reported before the others find their connections cut.
+    for group in (control, patient):
+        dist.destroy_process_group(group)
+
+
+def _check_count(parallel: Parallel, size: int) -> None:
+    if size > 1 and parallel.name in ("single", "dp"):
         raise ConfigError(
-            f"parallel={config.parallel.name} is one process, but the launcher started {size}. "
+            f"parallel={parallel.name} is one process, but the launcher started {size}. "
             "Use parallel=ddp, or no launcher."
         )
-    device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
-    ours = not dist.is_initialized()
-    if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    control, saving = dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
-    yield World(device, dist.get_rank(), size, control, saving)
-    if ours:
+    if parallel.nproc not in (None, size):
+        raise ConfigError(
+            f"parallel.nproc is {parallel.nproc}, but the launcher started {size}. "
+            "Add parallel.nproc=null to leave the number to the launcher, or use no launcher."
+        )
+
+
+def _connect(place: Place, device: torch.device) -> None:
+    """Sets up the default group, and keeps it for any further runs in this process."""
+    if place.threads:
+        torch.set_num_threads(place.threads)
+    try:
+        store, _, _ = next(dist.rendezvous(place.rendezvous, place.rank, place.size))
+    except ValueError as error:
+        raise ConfigError(
+            f"RANK and WORLD_SIZE are set, but not where to meet. {error}. "
+            "Set MASTER_ADDR and MASTER_PORT too, or use torchrun."
+        ) from None
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=place.rank,
+        world_size=place.size,
+    )
+    atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
         dist.destroy_process_group()

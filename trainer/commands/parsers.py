@@ -96,9 +96,9 @@ def _train(parser: Parser) -> Command:
         if given.cfg:
             print_config(request.config, given.package)
             return 0
-        from trainer.commands.train import train
+        from trainer.commands.launch import launch
 
-        signal = train(request, given.started).signal
+        signal = launch(request, given.started).signal
         return 128 + signal if signal else 0
 
     return command

@@ -1,16 +1,13 @@
-"""`trainer [OVERRIDES]` and `trainer.run`: claim a folder, build or resume, train, report."""
+"""One process's part in a run: claim a folder, build or resume, train, report."""
 
-import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from trainer.build import build, calibrate
 from trainer.commands.report import as_table, facts, report_end
 from trainer.commands.site import Site
-from trainer.config.overrides import Override
 from trainer.config.request import Request, as_yaml
 from trainer.distributed import World, join
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
@@ -18,9 +15,9 @@ from trainer.loggers.base import Logger, Start
 from trainer.loggers.history import History
 from trainer.loggers.terminal import Terminal
 from trainer.loop import Loop
-from trainer.recipes import Recipes, task_section
+from trainer.recipes import Recipes
 from trainer.resuming import changes_since, is_of_consequence, resume
-from trainer.run_folder import Summary, writing_to
+from trainer.run_folder import RunFolder, Summary, writing_to
 from trainer.settings import seconds_in
 from trainer.stopping import Interruptions
 from trainer.task import Task
@@ -34,33 +31,12 @@ class Ending:
     signal: int = 0  # the one that stopped the run, if any
 
 
-def run(
-    overrides: Sequence[str] = (),
+def train(
+    request: Request,
+    started: float,
     task: Task | None = None,
-    *,
-    config_dir: str | Path | None = None,
-) -> Summary:
-    """Trains as `trainer OVERRIDES` would, and returns the fields of summary.json and `run_dir`.
-
-    Bad config or input raises `TrainerError`, and a run that diverges raises `RuntimeError`.
-    After a signal the run saves, and then raises `SystemExit` with the command's exit status.
-    """
-    started = time.time()
-    if isinstance(overrides, str):
-        raise ConfigError('Give the overrides as a list, such as ["optim=radam", "seed=1"].')
-    with messages():
-        config_dirs = [config_dir] if config_dir else []
-        if task is None:
-            request = Request.read(overrides, config_dirs)
-        else:
-            request = _request_with(task, overrides, config_dirs)
-        ending = train(request, started, task)
-    if ending.signal:
-        raise SystemExit(128 + ending.signal)
-    return ending.summary
-
-
-def train(request: Request, started: float, task: Task | None = None) -> Ending:
+    announce: Callable[[RunFolder], None] = lambda _: None,
+) -> Ending:
     """One process's part in a run. The time limit counts from `started`, a `time.time()`."""
     recipes = Recipes.read(request.config, task)
     with (
@@ -73,24 +49,10 @@ def train(request: Request, started: float, task: Task | None = None) -> Ending:
             log.info("The run in %s is complete, so there is nothing to do.", site.folder.path)
             return Ending(summary)
         training = _prepare(recipes, world, site)
+        announce(site.folder)
         ending = _run_loop(recipes, training, site, shown, started)
         report_end(ending.summary, request.config, recipes.task)
         return ending
-
-
-def _request_with(task: Task, words: Sequence[str], config_dirs: Sequence[str | Path]) -> Request:
-    if not isinstance(task, Task):
-        raise ConfigError(f"task must be an instance of a trainer.Task subclass, not {task!r}.")
-    for word in words:
-        if Override.parse(word).key.partition(".")[0] == "task":
-            raise ConfigError(f"{word} has no effect on a task that is given as an object.")
-    section = task_section(task)
-    request = Request.read(["task=custom", "task.name=given", *words], config_dirs)
-    if len(request.config.task) > 1:
-        raise ConfigError(
-            "The experiment's task settings have no effect on a task given as an object."
-        )
-    return replace(request, config=replace(request.config, task=section))
 
 
 def _already_complete(site: Site, recipes: Recipes) -> Summary | None:
