@@ -39,7 +39,8 @@ class Loop:
             training.progress,
         )
         self.signal = 0
-        self._out_of_time = self._save_due = self._unsaved = self._rehearsed = False
+        self._out_of_time = self._save_due = self._rehearsed = False
+        self._unsaved = self.progress.step == 0
         self._clock = time.perf_counter()
 
     def run(self) -> str:
@@ -118,6 +119,7 @@ class Loop:
         value = metrics[training.monitor.metric]
         training.step.schedule.observe(value)
         gained = training.monitor.improves(value, progress.best["value"] if progress.best else None)
+        gained = gained and self.saver.weights_are_finite()
         progress.evaluations_without_gain = 0 if gained else progress.evaluations_without_gain + 1
         if gained:
             progress.best = {

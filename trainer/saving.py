@@ -28,7 +28,8 @@ class Saver:
 
     def is_due(self) -> bool:
         if self._steps:
-            return self._training.progress.step % self._steps == 0
+            step = self._training.progress.step
+            return step > 0 and step % self._steps == 0
         return bool(self._seconds and time.monotonic() - self._last_save >= self._seconds)
 
     def seconds_needed(self) -> float:
@@ -41,7 +42,7 @@ class Saver:
 
     def save(self) -> None:
         progress = self._training.progress
-        if not self._weights_are_finite():
+        if not self.weights_are_finite():
             raise TrainingFailed(
                 f"The weights are not finite at step {progress.step}, so they were not saved. "
                 "Earlier checkpoints are whole. Lower optim.lr, and resume or start again."
@@ -51,7 +52,7 @@ class Saver:
         self._last_save = time.monotonic()
 
     @torch.no_grad()
-    def _weights_are_finite(self) -> bool:
+    def weights_are_finite(self) -> bool:
         model, world = self._training.model, self._training.engine.world
         weights: list[Any] = [p for p in model.parameters() if p.requires_grad]
         own = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in weights]

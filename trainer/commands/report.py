@@ -115,7 +115,7 @@ def _next_commands(summary: Summary, config: Config, task: Task | None) -> list[
     if config.task.get(GIVEN_AS_OBJECT):
         if summary.status == "stopped":
             commands.append(f"trainer.run([{f'resume={name}'!r}], task=...)")
-    elif summary.status == "stopped" and summary.step:
+    elif summary.status == "stopped":
         commands.append(f"{trainer} resume={folder}")
     elif summary.is_complete:
         if task and type(task).predict_text is not Task.predict_text:
