@@ -8,6 +8,8 @@ defaults:
   - parallel: auto
   - accum: auto
   - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 seed: 0
 device: auto         # cuda, then mps, then cpu

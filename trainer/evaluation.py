@@ -15,14 +15,11 @@ from trainer.engines import Engine
 from trainer.errors import ConfigError, DataError, did_you_mean
 from trainer.precision import Precision
 from trainer.seeding import derive, seed_everything
+from trainer.settings import DIRECTIONS
 from trainer.splitting import Rows
 from trainer.terminal import progress
 
 PREFIX = "val/"
-DIRECTIONS = {
-    **dict.fromkeys(("loss", "bpc", "perplexity"), "min"),
-    **dict.fromkeys(("accuracy", "f1", "mcc", "pearson", "spearman"), "max"),
-}
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -89,6 +90,20 @@ class RunFolder:
             with suppress(OSError):
                 for path in created if unused else ():
                     path.rmdir()
+
+    def is_locked(self) -> bool:
+        """Whether a process is at work here. Asking writes nothing."""
+        try:
+            with (self.path / ".lock").open("rb") as file:
+                if sys.platform == "win32":
+                    file.read(1)
+                else:
+                    import fcntl
+
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError | PermissionError)
+        return False
 
     def is_occupied(self) -> bool:
         return any(not path.name.startswith(".") for path in self.path.iterdir())

@@ -10,6 +10,12 @@ from typing import Annotated, Any, Literal
 from trainer.arguments import Count, NotNegative, Positive, Rule, Whole, coerce
 from trainer.errors import ConfigError, did_you_mean
 
+# eval.mode, for the shipped metrics.
+DIRECTIONS = {
+    **dict.fromkeys(("loss", "bpc", "perplexity"), "min"),
+    **dict.fromkeys(("accuracy", "f1", "mcc", "pearson", "spearman"), "max"),
+}
+
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -86,6 +92,7 @@ class Parallel:
     name: Literal["auto", "single", "ddp", "fsdp", "dp"]
     nproc: Count | None = None
     find_unused: bool = False
+    per_block: bool = True
 
 
 @dataclass(frozen=True)
@@ -133,6 +140,7 @@ _ONLY_WITH = {
     "amp.growth_interval": ("fp16",),
     "parallel.nproc": ("ddp", "fsdp", "auto"),
     "parallel.find_unused": ("ddp", "auto"),
+    "parallel.per_block": ("fsdp",),
     "accum.steps": ("fixed",),
     "accum.max_tokens": ("auto",),
     "accum.pass_cost": ("auto",),

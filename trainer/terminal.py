@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -53,6 +54,10 @@ class Messages(logging.Handler):
     def copy_to(self, file: Path) -> None:
         self._file = file
 
+    def forget(self) -> None:
+        """Keeps what has been said so far out of the next train.log."""
+        self._unwritten.clear()
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.INFO:
             warning = record.levelno == logging.WARNING
@@ -82,9 +87,21 @@ def messages(quiet: bool = False) -> Iterator[Messages]:
 
 
 def show(text: str, style: str | None = None) -> None:
-    """Prints to stderr. Control characters in users' text are shown, not obeyed."""
-    visible = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-    console.print(visible, style=style)
+    """Prints to stderr."""
+    console.print(visible(text), style=style)
+
+
+def print_result(text: str) -> None:
+    """Prints to stdout, whatever characters its encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if not "±".encode(encoding, "ignore"):
+        text = text.replace("±", "~")
+    print(visible(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def visible(text: str) -> str:
+    """Control characters in users' text are shown, not obeyed."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:

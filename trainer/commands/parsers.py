@@ -6,6 +6,7 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, NoReturn
 
 from trainer.arguments import Count, NotNegative, coerce
@@ -20,6 +21,7 @@ examples:
   trainer task=classify task.model=NAME task.train=train.csv \\
           task.text=text task.label=category
   trainer resume=outputs/DATE/TIME optim.lr=1e-4
+  trainer -m optim=adamw,radam optim.lr=1e-4,1e-3 seed=0,1,2
 """
 
 KEYS = """\
@@ -54,11 +56,27 @@ class Parser(argparse.ArgumentParser):
         flags = ("--config-dir", "-cd")
         self.add_argument(*flags, action="append", default=[], metavar="DIR", help=about)
 
+    def add_plot(self, what: str) -> None:
+        about = f"draw {what} in a .png, .svg or .pdf file"
+        self.add_argument("--plot", type=_picture, metavar="FILE", help=about)
+
     def add_run(self) -> None:
         self.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
         self.add_argument(
             "--checkpoint", metavar="WHICH", help="best (the default), last or a step"
         )
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _picture(text: str) -> Path:
+    """Checked here, before the work that it is to show."""
+    path = _path(text)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} must name a .png, .svg or .pdf file")
+    return path
 
 
 def parse(argv: Sequence[str]) -> Namespace:
@@ -81,21 +99,53 @@ Command = Callable[[Namespace], int | None]
 def _train(parser: Parser) -> Command:
     parser.usage = "trainer [COMMAND] [KEY=VALUE ...] [options]"
     parser.add_overrides("optim=radam or train.steps=100")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and exit")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="sweep over values, as in seed=0,1,2"
+    )
+    parser.add_argument(
+        "-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and exit"
+    )
     parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg, only this section")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
+    topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+    about = f"print how Hydra composes: {', '.join(topics)}"
+    parser.add_argument(
+        "-i", "--info", nargs="?", const="all", choices=topics, metavar="TOPIC", help=about
+    )
+    about = 'tab completion: eval "$(trainer -sc install=bash)"; also zsh and fish'
+    parser.add_argument("-sc", "--shell-completion", action="store_true", help=about)
     version = importlib.metadata.version("steady-trainer")
     parser.add_argument("--version", action="version", version=f"steady-trainer {version}")
     commands = "".join(f"  {name:9}{about}\n" for name, (about, _) in COMMANDS.items())
     parser.epilog = f"commands (each has its own --help):\n{commands}\n{_groups()}\n{KEYS}"
 
     def command(given: Namespace) -> int:
-        from trainer.config.request import Request, print_config
+        words, config_dirs = given.overrides, given.config_dir
+        if given.package and not given.cfg:
+            parser.error("--package goes with --cfg")
+        if given.shell_completion:
+            from trainer.commands.completion import shell_completion
 
-        request = Request.read(given.overrides, given.config_dir)
-        if given.cfg:
-            print_config(request.config, given.package)
+            shell_completion(words)
             return 0
+        from trainer.config.sweeps import asks_for_sweep
+
+        is_sweep = given.multirun or asks_for_sweep(words, config_dirs)
+        if given.cfg or given.info:
+            from trainer.commands.inspection import show_config, show_info
+
+            if given.cfg:
+                show_config(given.cfg, given.package, words, config_dirs, is_sweep)
+            if given.info:
+                show_info(given.info, words, config_dirs)
+            return 0
+        if is_sweep:
+            from trainer.commands.sweep.command import sweep
+
+            return sweep(words, config_dirs)
+        from trainer.config.request import Request
+
+        request = Request.read(words, config_dirs)
         from trainer.commands.launch import launch
 
         signal = launch(request, given.started).signal
@@ -112,6 +162,21 @@ def _list(parser: Parser) -> Command:
         from trainer.commands.listing import list_names
 
         list_names(given.group, given.config_dir)
+
+    return command
+
+
+def _compare(parser: Parser) -> Command:
+    parser.add_argument("places", nargs="+", metavar="RUN_OR_SWEEP", help="searched for runs")
+    parser.add_argument("--metric", metavar="NAME", help="rank by this, not the monitored metric")
+    parser.add_argument("--mode", choices=["min", "max"], help="which end of the metric is best")
+    parser.add_plot("the runs' curves")
+    parser.add_argument("--csv", type=_path, metavar="FILE", help="write one row per run")
+
+    def command(given: Namespace) -> None:
+        from trainer.commands.compare.command import compare
+
+        compare(given.places, given.metric, given.mode, given.plot, given.csv)
 
     return command
 
@@ -194,6 +259,7 @@ def _groups() -> str:
 
 COMMANDS: dict[str, tuple[str, Callable[[Parser], Command]]] = {
     "list": ("show every optimizer, scheduler and task, with its arguments", _list),
+    "compare": ("rank runs, with the settings that differ", _compare),
     "eval": ("print a run's metrics as JSON", _eval),
     "predict": ("predict or generate with a run's model", _predict),
     "export": ("write a run's model for use elsewhere", _export),

@@ -79,7 +79,7 @@ def groups_of(training: Training) -> list[dict[str, Any]]:
     ]
 
 
-def report_end(summary: Summary, config: Config, task: Task | None) -> None:
+def report_end(summary: Summary, config: Config, task: Task | None, in_sweep: bool) -> None:
     ending = {
         "finished": f"Finished {summary.step:,} steps",
         "early_stopped": f"Stopped early at step {summary.step:,} of {summary.total_steps:,}",
@@ -92,9 +92,9 @@ def report_end(summary: Summary, config: Config, task: Task | None) -> None:
         lines["best"] = f"{named_values({best['metric']: best['value']})} at step {best['step']:,}"
     lines["folder"] = str(summary.run_dir)
     log.info("\n%s after %s%s.\n%s", ending, duration(summary.seconds), skipped, as_table(lines))
-    log.info(
-        "\nNext:\n%s", "\n".join(f"  {line}" for line in _next_commands(summary, config, task))
-    )
+    if not in_sweep:  # which ends with a command of its own
+        commands = _next_commands(summary, config, task)
+        log.info("\nNext:\n%s", "\n".join(f"  {line}" for line in commands))
 
 
 def program() -> str:

@@ -51,7 +51,7 @@ def train(
         training = _prepare(recipes, world, site)
         announce(site.folder)
         ending = _run_loop(recipes, training, site, shown, started)
-        report_end(ending.summary, request.config, recipes.task)
+        report_end(ending.summary, request.config, recipes.task, request.in_sweep)
         return ending
 
 
@@ -116,8 +116,9 @@ def _record_failure(loop: Loop, error: Exception) -> None:
     log.debug("%s", error if explained else traceback.format_exc())
     with suppress(TrainingFailed, OSError):  # the first failure is the one to show
         loop.write_summary("failed", str(error) if explained else repr(error))
-    if loop.training.engine.world.size == 1:  # with several, the write may wait for a dead peer
-        try:
-            loop.saver.store.wait()
-        except TrainingFailed as failure:
-            log.warning("%s", failure)
+    try:
+        loop.saver.store.wait()
+    except TrainingFailed as failure:
+        log.warning("%s", failure)
+    except RuntimeError:
+        log.warning("A checkpoint could not be completed, as another process has ended.")

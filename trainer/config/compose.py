@@ -11,13 +11,15 @@ from trainer.config.interpolation import FILE_TASKS, resolve
 from trainer.config.layers import TWINS, assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
 from trainer.errors import ConfigError
-from trainer.settings import Config, read_config
+from trainer.settings import Config, flatten, read_config
 
 log = logging.getLogger("trainer")
 
 GROUPS = ("task", "optim", "sched", "amp", "parallel", "accum")
 NAMED_GROUPS = ("task", "optim", "sched")
 NOT_INHERITED = ("stop_after", "time_limit")
+
+_PLUGINS = ("hydra/launcher", "hydra/sweeper")
 
 # Keys whose value is a path or a column's name, and never a number or a sweep.
 _RUN_KEYS = ("run_dir", "resume", "init_from")
@@ -42,7 +44,7 @@ def compose_values(
     files = ConfigFiles(config_dirs)
     overrides = [Override.parse(word) for word in words]
     _refuse_hydra_settings(overrides)
-    choices = _choices(overrides, files, saved)
+    choices = group_choices(overrides, files, saved)
     layers, options = files.choose(list(choices.values()))
     layers = _without_stale_keys(layers, options, choices, files)
 
@@ -66,7 +68,7 @@ def run_keys(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> di
     overrides = [Override.parse(word) for word in words]
     _refuse_hydra_settings(overrides)
     values: dict[str, Any] = {}
-    for layer in files.choose(list(_choices(overrides, files, None).values()))[0]:
+    for layer in files.choose(list(group_choices(overrides, files, None).values()))[0]:
         values |= layer.values
     _apply(values, [each for each in overrides if each.key in _RUN_KEYS])
     if any("${" in str(values.get(key)) for key in _RUN_KEYS):
@@ -74,7 +76,20 @@ def run_keys(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> di
     return {key: values.get(key) and str(values[key]) for key in ("resume", "run_dir")}
 
 
-def _choices(
+def sweep_settings(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> dict[str, Any]:
+    """What the chosen files, such as an experiment, say to Hydra itself."""
+    files = ConfigFiles(config_dirs)
+    choices = group_choices([Override.parse(word) for word in words], files, None)
+    if not config_dirs and "experiment" not in choices:
+        return {}
+    layers, options = files.choose(list(choices.values()))
+    found = {key: options[key] for key in _PLUGINS if options[key] != "basic"}
+    for layer in (layer for layer in layers if layer.group):
+        found |= flatten({"hydra": layer.values.get("hydra") or {}})
+    return found
+
+
+def group_choices(
     overrides: Sequence[Override], files: ConfigFiles, saved: Mapping[str, Any] | None
 ) -> dict[str, str]:
     """The words that pick an option, by group."""

@@ -40,7 +40,7 @@ class Layer:
 class ConfigFiles:
     def __init__(self, config_dirs: Sequence[str | Path] = ()) -> None:
         self.config_dirs = [_checked_folder(Path(folder)) for folder in config_dirs]
-        self._loader = ConfigLoaderImpl(self.search_path())
+        self.loader = ConfigLoaderImpl(self.search_path())
 
     def search_path(self) -> ConfigSearchPath:
         """Hydra would put the user's folders last, where a packaged file of the same name wins."""
@@ -51,15 +51,15 @@ class ConfigFiles:
         return path
 
     def is_group(self, key: str) -> bool:
-        return "." not in key and self._loader.repository.group_exists(key.partition("@")[0])
+        return "." not in key and self.loader.repository.group_exists(key.partition("@")[0])
 
     def options(self, group: str) -> list[str]:
-        return self._loader.get_group_options(group)
+        return self.loader.get_group_options(group)
 
     def choose(self, choices: Sequence[str]) -> tuple[list[Layer], dict[str, str]]:
         """The layers for words such as optim=radam, in order, and each group's option."""
         try:
-            found = self._loader.compute_defaults_list("config", list(choices), RunMode.RUN)
+            found = self.loader.compute_defaults_list("config", list(choices), RunMode.RUN)
         except MissingConfigException as error:
             raise ConfigError(self._explain_missing(error)) from None
         except (HydraException, ValueError, RecursionError) as error:
@@ -72,7 +72,7 @@ class ConfigFiles:
             assert each.config_path is not None
             if each.config_path.startswith("hydra/"):
                 continue
-            loaded: Any = self._loader.repository.load_config(each.config_path)
+            loaded: Any = self.loader.repository.load_config(each.config_path)
             values: Any = OmegaConf.to_container(loaded.config)
             for key in reversed(each.package.split(".") if each.package else []):
                 values = {key: values}

@@ -39,36 +39,36 @@ class Override:
         try:
             parsed = OverridesParser.create().parse_override(f"key={self.text}")
         except HydraException:
-            if self.text.startswith(("[", "{")) and not _exists(self.text):
+            if self.text.startswith(("[", "{")) and not is_path(self.text):
                 raise ConfigError(
                     f"Cannot read the value of {self.key}: {self.text}. Write a list as [a,b] and "
                     "a mapping as {key:value}, with quotes around text that holds other signs."
                 ) from None
             return self._plain_text(self.text)
         if parsed.is_sweep_override():
-            if _exists(self.text):
+            if is_path(self.text):
                 return escape(self.text)
             raise ConfigError(
                 f"{self.key}={self.text} gives several values. Add -m to sweep over them, write "
                 f"[{self.text}] for a list, or put it in inner quotes for text: \"'a,b'\"."
             )
-        return escape(self.text) if "${" in self.text and _exists(self.text) else parsed.value()
+        return escape(self.text) if "${" in self.text and is_path(self.text) else parsed.value()
 
     def name(self, several: bool) -> str | list[str] | None:
         """The value as a path or a column's name, which is text whatever it looks like."""
         text = self.text
         if text == "null":
             return None
-        if several and text.startswith("[") and text.endswith("]") and not _exists(text):
+        if several and text.startswith("[") and text.endswith("]") and not is_path(text):
             items = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,]+)""", text[1:-1])
             return [self._plain_text(item.strip()) for item in items if item.strip()]
         return self._plain_text(text)
 
     @staticmethod
     def _plain_text(text: str) -> str:
-        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and not _exists(text):
+        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and not is_path(text):
             text = text[1:-1].replace("\\" + text[0], text[0])
-        return escape(text) if _exists(text) else text
+        return escape(text) if is_path(text) else text
 
 
 def escape(value: Any) -> Any:
@@ -82,7 +82,7 @@ def escape(value: Any) -> Any:
     return value
 
 
-def _exists(text: str) -> bool:
+def is_path(text: str) -> bool:
     try:
         return bool(text) and Path(text).exists()
     except (OSError, ValueError):  # too long or too odd to be a path

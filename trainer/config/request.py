@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.compose import compose, run_keys
+from trainer.config.compose import compose, run_keys, sweep_settings
 from trainer.config.files import read_yaml
 from trainer.config.overrides import escape
-from trainer.errors import CheckpointError, ConfigError, did_you_mean
+from trainer.errors import CheckpointError, ConfigError, TrainerError
 from trainer.run_folder import RunFolder
 from trainer.settings import Config
 
@@ -20,13 +21,21 @@ class Request:
     config: Config
     origin: Path | None  # the run or checkpoint to continue
     config_dirs: tuple[str, ...] = ()
+    in_sweep: bool = False
 
     @classmethod
-    def read(cls, words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> "Request":
+    def read(
+        cls, words: Sequence[str], config_dirs: Sequence[str | Path] = (), in_sweep: bool = False
+    ) -> "Request":
         keys = run_keys(words, config_dirs)
+        if not in_sweep and (unused := sweep_settings(words, config_dirs)):
+            raise ConfigError(
+                f"The experiment sets {next(iter(unused))}, which takes effect only in a sweep. "
+                "Run it with `trainer -m`, or remove that setting."
+            )
         origin = _origin(keys["resume"], keys["run_dir"])
         config = compose(words, config_dirs, saved_config(origin) if origin else None)
-        return cls(replace(config, **keys), origin, tuple(map(str, config_dirs)))
+        return cls(replace(config, **keys), origin, tuple(map(str, config_dirs)), in_sweep)
 
 
 def saved_config(run: Path) -> dict[str, Any]:
@@ -46,15 +55,17 @@ def saved_config(run: Path) -> dict[str, Any]:
     return dict(escape(checkpoint.read("run")["config"]))
 
 
+def config_in(folder: RunFolder) -> dict[str, Any] | None:
+    """The plain values of a run's config.yaml; `None` if it cannot be read."""
+    try:
+        values: Any = OmegaConf.to_container(read_yaml(folder.config)[0], resolve=True)
+    except (TrainerError, OmegaConfBaseException):
+        return None
+    return dict(values)
+
+
 def as_yaml(values: Mapping[str, Any]) -> str:
     return OmegaConf.to_yaml(OmegaConf.create(escape(dict(values))))
-
-
-def print_config(config: Config, section: str | None) -> None:
-    values = config.saved()
-    if section and not isinstance(values.get(section), dict):
-        raise ConfigError(f"The config has no section {section}.{did_you_mean(section, values)}")
-    print(as_yaml(values[section] if section else values), end="")
 
 
 def _origin(resume: str | None, run_dir: str | None) -> Path | None:
