@@ -24,7 +24,7 @@ from trainer.progress import Progress
 from trainer.recipes import Recipes
 from trainer.schedulers.schedule import Schedule
 from trainer.seeding import derive, seed_everything
-from trainer.settings import Config
+from trainer.settings import Config, flatten
 from trainer.step import Step
 from trainer.task import Task
 from trainer.terminal import log, progress
@@ -39,12 +39,18 @@ def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Tr
     """A run at its start. For a resume, `reached` is how far it has come."""
     config, task = recipes.config, recipes.task
     precision = Precision(config.amp, world.device)
-    train, val = (make_feed(task, split, config, world) for split in ("train", "val"))
+    train, val = world.main_first(
+        lambda: [make_feed(task, split, config, world) for split in ("train", "val")]
+    )
     if train is None:
         raise DataError('The task has no training data: its dataset("train") gave None.')
     order = RowOrder(len(train), config.train.batch_size, config.seed)
     total_steps = _total_steps(config, order, reached or Progress())
-    identity = {"optimizer": recipes.optimizer.entry.name, "content": _content(task, train, val)}
+    content = _content(task, train, val)
+    identity = {"optimizer": recipes.optimizer.entry.name, "content": content}
+    # A task's settings may name other paths on each node. Its content is what has to agree.
+    settings = {key: v for key, v in config.saved().items() if key not in ("task", "callbacks")}
+    world.require_same(flatten(settings) | {f"the {what}": v for what, v in content.items()})
 
     model = build_model(task, config.seed)
     if config.init_from and reached is None:

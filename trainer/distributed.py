@@ -1,7 +1,7 @@
 """The processes of one run, and how they agree. With one process, every call is trivial."""
 
 import atexit
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -29,6 +29,7 @@ class World:
     # Small values travel over gloo even on GPUs, where reading them would stall the device.
     control: Any = None
     # The checkpoint thread has a group of its own, so its calls never interleave with the loop's.
+    # It waits with PATIENCE, so it also serves before training, while data is being prepared.
     saving: Any = None
 
     @property
@@ -46,6 +47,35 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, group=group or self.control)
         return values
+
+    def agree(self, value: float) -> bool:
+        """Whether every process has this value."""
+        highest, negated_lowest = self.max([value, -value])
+        return highest == -negated_lowest
+
+    def require_same(self, values: Mapping[str, Any]) -> None:
+        """Refuses processes that were started with different settings or data."""
+        main, *others = self.gather(values)
+        for rank, own in enumerate(others, start=1):
+            for key in {**main, **own}:
+                if main.get(key) != own.get(key):
+                    raise ConfigError(
+                        f"Processes 0 and {rank} differ in {key}. Give every node the same "
+                        "command and files, and draw random numbers only from the run's seed."
+                    )
+
+    def main_first(self, work: Callable[[], T]) -> T:
+        """Does `work` in the main process and then in the rest, which find what it has cached."""
+        done: list[T] = []
+        for is_own_turn in (self.is_main, not self.is_main):
+            refusal = None
+            try:
+                done += [work()] if is_own_turn else []
+            except TrainerError as error:
+                refusal = error
+            if refusal := next(filter(None, self.gather(refusal, self.saving)), None):
+                raise refusal
+        return done[0]
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Does `work` in the main process alone, and gives all its result or its refusal."""

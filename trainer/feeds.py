@@ -6,6 +6,7 @@ import numpy as np
 
 from trainer.data import Feed
 from trainer.distributed import World
+from trainer.engines.scattered import InPortions, gpus_for
 from trainer.errors import ConfigError, DataError
 from trainer.seeding import derive, seed_everything
 from trainer.settings import Accum, Config
@@ -34,7 +35,9 @@ def make_feed(task: Task, split: str, config: Config, world: World) -> Feed | No
     splitter = _splitter(config.accum, lengths, world, split)
     pinned = world.device.type == "cuda"
     workers = config.train.workers
-    return Feed(task, split, dataset, lengths, splitter, config.seed, world.rank, workers, pinned)
+    gpus = len(gpus_for(config.parallel, world.device)) if split == "train" else 1
+    maker: Any = InPortions(task, gpus) if gpus > 1 else task
+    return Feed(maker, split, dataset, lengths, splitter, config.seed, world.rank, workers, pinned)
 
 
 def _splitter(accum: Accum, lengths: Rows | None, world: World, split: str) -> Splitter:

@@ -187,5 +187,6 @@ class Loop:
         return summary
 
     def _call_back(self, hook: str, *arguments: object) -> None:
-        for callback in self.training.callbacks.values():
-            getattr(callback, hook)(self.view, *arguments)
+        for name, callback in self.training.callbacks.items():
+            with self.training.engine.using_weights(f"callbacks.{name}", in_step=False):
+                getattr(callback, hook)(self.view, *arguments)

@@ -39,6 +39,8 @@ class Recipes:
     def read(cls, config: Config, task: Task | None = None) -> "Recipes":
         allow_local_imports()
         optimizer = read_optimizer(config.optim, config.seed)
+        if config.parallel.name == "fsdp":
+            optimizer.check_shardable()
         scheduler = SchedulerRecipe.read(builder(config.sched, "sched")())
         _try_together(optimizer, scheduler, config)
         return cls(

@@ -45,7 +45,8 @@ class Recorder:
     def _summarise(self, window: Window, last: Outcome, rates: Record) -> Record:
         training = self._training
         loss = window.weighted_loss / window.weight if window.weight else math.nan
-        extra = training.task.train_metrics(training.model, loss)
+        with training.engine.using_weights("The task's train_metrics"):
+            extra = training.task.train_metrics(training.model, loss)
         record = {
             "train/loss": loss,
             **{key: float(value) for key, value in extra.items()},

@@ -87,7 +87,8 @@ class Step:
         if not (weight := self._total_weight(share)):
             return Outcome()
         loss = self._accumulate(share, weight)
-        penalty = self._add_penalty()
+        with self.engine.using_weights("The task's penalty"):
+            penalty = self._add_penalty()
         if not (gradients := gradients_of(self._parameters)):
             raise ConfigError("The task's loss does not depend on any trainable parameter.")
         self.precision.unscale(self.optimizer)
@@ -114,7 +115,7 @@ class Step:
         seed_everything(derive(self.feed.seed, "compute", share.number, world.rank), world.device)
         parts: list[Tensor] = []
         for each in passes:
-            with engine.accumulating(last=len(parts) == len(passes) - 1):
+            with engine.accumulating(last=len(parts) == len(passes) - 1, filler=not each.weight):
                 with self.precision.autocast():
                     loss = _scalar(engine.loss(each.batch), "loss")
                 part = loss if each.weight == total_weight else loss * (each.weight / total_weight)
@@ -144,7 +145,7 @@ class Step:
             self.optimizer.step(closure)
         else:
             self.optimizer.step()
-        with torch.no_grad():
+        with torch.no_grad(), self.engine.using_weights("The task's after_update"):
             self.engine.task.after_update(self.engine.model)
         if self.average:
             self.average.update()

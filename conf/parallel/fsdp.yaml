@@ -1,3 +1,4 @@
 # Shards weights, gradients and optimizer state over the processes.
 name: fsdp
-nproc: null   # local processes to start; not needed under torchrun or srun
+nproc: null       # local processes to start; not needed under torchrun or srun
+per_block: true   # gather one repeated block at a time; false gathers the whole model for each pass
