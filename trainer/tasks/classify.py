@@ -113,6 +113,10 @@ class Classify(FineTuning):
         return [str(name) for _, name in sorted(self.pretrained.config.id2label.items())]
 
     def tokenise(self, examples: list[list[str]]) -> Tokens:
+        if self.pretrained.config.is_encoder_decoder and (end := self.tokenizer.eos_token):
+            # These models fail on a batch in which one text spells out their end token.
+            spaced = f"{end[0]} {end[1:]}"
+            examples = [[text.replace(end, spaced) for text in texts] for texts in examples]
         texts = zip(("text", "text_pair"), map(list, zip(*examples, strict=True)), strict=False)
         encoded, truncated = self.encode(**dict(texts))
         # Some tokenizers make nothing of an empty text, and no model takes nothing.

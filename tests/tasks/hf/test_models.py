@@ -110,6 +110,14 @@ def test_a_classifier_has_the_models_loss_whatever_the_padding(
     torch.testing.assert_close(task.loss(model, task.collate(rows)), alone.mean())
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_a_text_may_be_empty_or_spell_a_special_token(models, tmp_path, kind):
+    rows = [{"text": text, "label": text[:1] or "none"} for text in ("so <s>bad</s> good", "a", "")]
+    task = Classify(models(kind), write_csv(tmp_path / "a.csv", rows), val_fraction=0)
+    batch = task.collate(task.dataset("train").__getitems__(range(3)))
+    assert task.loss(task.build_model(), batch).isfinite()
+
+
 def test_a_head_of_another_size_is_replaced_and_half_precision_is_widened(tmp_path, reviews_file):
     folder = tiny_model(tmp_path, "bert", num_labels=5)
     before = hf.AutoModelForSequenceClassification.from_pretrained(folder).bfloat16()

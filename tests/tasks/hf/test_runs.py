@@ -4,8 +4,6 @@ import csv
 import json
 import math
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -309,7 +307,6 @@ def test_two_processes_give_the_same_weights(tmp_path, setting):
     for parallel, words in runs.items():
         words += [*PLAIN_SGD, "accum.max_tokens=40"]
         train(tmp_path / f"one-{parallel}", *words)
-        several = [f"parallel={parallel}", "parallel.nproc=2", f"run_dir={tmp_path / parallel}"]
-        subprocess.run([sys.executable, "-m", "trainer", *QUICK, *words, *several], check=True)
+        train(tmp_path / parallel, *words, f"parallel={parallel}", "parallel.nproc=2")
         weights = [load_weights(tmp_path / run) for run in (parallel, f"one-{parallel}")]
         torch.testing.assert_close(*weights)

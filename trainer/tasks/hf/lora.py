@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainer.blocks import repeated_blocks
 from trainer.errors import ConfigError
+from trainer.files.hub import first_line
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,13 @@ class Lora:
             modules_to_save=list(whole) or None,
             fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in layers.values()),
         )
-        return get_peft_model(model, config, revision=revision)
+        try:
+            return get_peft_model(model, config, revision=revision)
+        except ValueError as error:
+            raise ConfigError(
+                f"task.lora: peft cannot adapt this model ({first_line(error)}). Choose other "
+                "layers with task.lora_targets."
+            ) from None
 
     def _layers(self, model: Any, whole: list[str]) -> dict[str, nn.Module]:
         """By default, every linear layer inside the repeated blocks."""

@@ -43,6 +43,14 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _forgetting_calls(tokenizer: Any) -> Any:
+    """A fast tokenizer keeps, and saves, the truncation and padding that it was last asked for."""
+    if tokenizer.is_fast:
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
 class Pretrained:
     """Loads each part when it is first needed, and all of them from the same revision."""
 
@@ -103,10 +111,7 @@ class Pretrained:
                 f"task.model: {self.name} has no tokenizer. Add it with tokenizer.save_pretrained."
             )
         tokenizer.truncation_side = "right"
-        if tokenizer.is_fast:  # its file may hold what some earlier call asked for
-            tokenizer.backend_tokenizer.no_truncation()
-            tokenizer.backend_tokenizer.no_padding()
-        return tokenizer
+        return _forgetting_calls(tokenizer)
 
     @cached_property
     def vocabulary(self) -> str:
@@ -117,9 +122,8 @@ class Pretrained:
     @cached_property
     def tokenizer_identity(self) -> str:
         """Changes whenever the tokens of some text may have."""
-        tokenizer = self.tokenizer
+        tokenizer = _forgetting_calls(self.tokenizer)
         if tokenizer.is_fast:
-            tokenizer.backend_tokenizer.no_truncation()
             rules = tokenizer.backend_tokenizer.to_str()
         else:
             options = {k: v for k, v in tokenizer.init_kwargs.items() if isinstance(v, bool)}
@@ -174,7 +178,7 @@ class Pretrained:
         """Everything but the weights, for `restore`."""
         with tempfile.TemporaryDirectory() as name, quiet():
             folder = Path(name)
-            self.tokenizer.save_pretrained(folder)
+            _forgetting_calls(self.tokenizer).save_pretrained(folder)
             model.config.save_pretrained(folder)
             if model.can_generate():
                 model.generation_config.save_pretrained(folder)
