@@ -1,12 +1,9 @@
 """Loading models, and their losses against transformers' own."""
 
-import http.server
 import os
 import shutil
-import socket
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -248,18 +245,9 @@ def test_a_lora_run_keeps_its_revision_when_the_hub_moves_on(tmp_path, sums_file
     assert restored.build_model().get_input_embeddings().weight.equal(table)
 
 
+# In a process of its own, because the Hub's address is read when its client is imported.
 ASK_THE_HUB = """
-from trainer.errors import DataError
-from trainer.files.table import Table
-from trainer.tasks.hf.pretrained import Pretrained
-
-for ask in (lambda: Pretrained("owner/model", None).config, lambda: Table("hf://a/b", "task.val")):
-    try:
-        ask()
-    except DataError as error:
-        print(error)
-"""
-
+import http.server, os, threading
 
 class NoSuchRepository(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -269,27 +257,37 @@ class NoSuchRepository(http.server.BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def log_message(self, *_):
+        pass
 
-@pytest.mark.parametrize(
-    ("is_up", "message"), [(True, "Check the spelling"), (False, "cannot be reached")]
-)
-def test_an_unknown_name_or_no_network_gets_one_line(tmp_path, is_up, message):
-    with (
-        http.server.HTTPServer(("127.0.0.1", 0), NoSuchRepository) as server,
-        socket.socket() as deaf,
-    ):
-        deaf.bind(("127.0.0.1", 0))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        port = server.server_port if is_up else deaf.getsockname()[1]
-        hub = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{port}",
-            "HF_HOME": str(tmp_path),
-            "no_proxy": "127.0.0.1",
-        }
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
-        done = subprocess.run(
-            [sys.executable, "-c", ASK_THE_HUB], env=inherited | hub, capture_output=True, text=True
-        )
-        server.shutdown()
-    assert [message in line for line in done.stdout.splitlines()] == [True, True]
+server = http.server.HTTPServer(("127.0.0.1", 0), NoSuchRepository)
+threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
+
+from trainer.errors import DataError
+from trainer.files.table import Table
+from trainer.tasks.hf.pretrained import Pretrained
+
+def ask():
+    for load in (lambda: Pretrained("a/b", None).config, lambda: Table("hf://a/b", "task.val")):
+        try:
+            load()
+        except DataError as error:
+            print(error)
+
+ask()
+server.shutdown()
+server.server_close()
+ask()
+"""
+
+
+def test_an_unknown_name_or_no_network_gets_one_line(tmp_path):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
+    environment |= {"HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
+    command = [sys.executable, "-c", ASK_THE_HUB]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.stderr == ""
+    expected = ["Check the spelling"] * 2 + ["cannot be reached"] * 2
+    for line, message in zip(done.stdout.splitlines(), expected, strict=True):
+        assert message in line
