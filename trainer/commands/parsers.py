@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trainer.arguments import Count, NotNegative, coerce
+from trainer.arguments import Count, NotNegative, Positive, coerce
 from trainer.errors import ConfigError, did_you_mean
 
 ABOUT = """\
@@ -39,12 +39,15 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         unknown = message.partition("unrecognized arguments: ")[2].partition(" ")[0]
-        hint = (
-            did_you_mean(unknown.partition("=")[0], self._option_string_actions) if unknown else ""
-        )
+        flags = [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
+        hint = did_you_mean(unknown.partition("=")[0].lstrip("-"), flags, "--") if unknown else ""
         if unknown and not hint:
             hint = " Settings are written as KEY=VALUE, without dashes."
         raise ConfigError(f"{message}.{hint} See `{self.prog} --help`.")
+
+    def flags(self) -> dict[str, argparse.Action]:
+        actions = self._option_string_actions
+        return {flag: each for flag, each in actions.items() if each.help != argparse.SUPPRESS}
 
     def add_overrides(self, example: str, config_dir: bool = True) -> None:
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as {example}")
@@ -87,10 +90,15 @@ def parse(argv: Sequence[str]) -> Namespace:
             f"{argv[0]!r} is not a command.{did_you_mean(argv[0], COMMANDS)} "
             f"To train, give only KEY=VALUE settings. The commands: {', '.join(COMMANDS)}."
         )
+    return parser_for(name).parse_intermixed_args(argv[1:] if name else argv)
+
+
+def parser_for(name: str) -> Parser:
+    """The parser of a command, or for the empty name that of training."""
     about, declare = COMMANDS[name] if name else (ABOUT, _train)
     parser = Parser(name, about if not name else f"{about[0].upper()}{about[1:]}.")
     parser.set_defaults(command=declare(parser))
-    return parser.parse_intermixed_args(argv[1:] if name else argv)
+    return parser
 
 
 Command = Callable[[Namespace], int | None]
@@ -162,6 +170,53 @@ def _list(parser: Parser) -> Command:
         from trainer.commands.listing import list_names
 
         list_names(given.group, given.config_dir)
+
+    return command
+
+
+def _plan(parser: Parser) -> Command:
+    parser.add_overrides("sched=cosine_warmup, or resume=RUN with a change")
+    parser.add_plot("the lr curve")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+    def command(given: Namespace) -> None:
+        from trainer.config.request import Request
+
+        request = Request.read(given.overrides, given.config_dir)
+        from trainer.commands.plan import plan
+
+        plan(request, given.plot, given.json)
+
+    return command
+
+
+def _find_lr(parser: Parser) -> Command:
+    parser.add_overrides("those of the run that you mean to train")
+    parser.add_plot("the loss against the rate")
+    for flag, default, about in (
+        ("--min-lr", 1e-7, "the first rate"),
+        ("--max-lr", 10.0, "the last rate, unless the loss diverges sooner"),
+        ("--steps", 100, "how many rates to try"),
+    ):
+        about = f"{about} (default {default:g})"
+        parser.add_argument(flag, type=float, default=default, metavar="N", help=about)
+
+    def command(given: Namespace) -> None:
+        low = coerce(given.min_lr, Positive, "--min-lr")
+        high = coerce(given.max_lr, Positive, "--max-lr")
+        steps = coerce(given.steps, Count, "--steps")
+        if low >= high:
+            parser.error("--min-lr must be less than --max-lr")
+        if not 10 <= steps <= 100_000:
+            parser.error("--steps must be from 10 to 100,000")
+        from trainer.config.request import Request
+
+        request = Request.read(given.overrides, given.config_dir)
+        from trainer.commands.find_lr import find_lr
+
+        find_lr(
+            request, [low * (high / low) ** (n / (steps - 1)) for n in range(steps)], given.plot
+        )
 
     return command
 
@@ -259,6 +314,8 @@ def _groups() -> str:
 
 COMMANDS: dict[str, tuple[str, Callable[[Parser], Command]]] = {
     "list": ("show every optimizer, scheduler and task, with its arguments", _list),
+    "plan": ("show what a run would do, without training", _plan),
+    "find-lr": ("try a range of learning rates, and suggest one", _find_lr),
     "compare": ("rank runs, with the settings that differ", _compare),
     "eval": ("print a run's metrics as JSON", _eval),
     "predict": ("predict or generate with a run's model", _predict),

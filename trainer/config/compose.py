@@ -8,14 +8,13 @@ from typing import Any
 
 from trainer.config.files import ConfigFiles, Layer
 from trainer.config.interpolation import FILE_TASKS, resolve
-from trainer.config.layers import TWINS, assign, carried_over, lay_over, remove
+from trainer.config.layers import GROUPS, TWINS, assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
 from trainer.errors import ConfigError
 from trainer.settings import Config, flatten, read_config
 
 log = logging.getLogger("trainer")
 
-GROUPS = ("task", "optim", "sched", "amp", "parallel", "accum")
 NAMED_GROUPS = ("task", "optim", "sched")
 NOT_INHERITED = ("stop_after", "time_limit")
 
@@ -39,6 +38,7 @@ def compose_values(
     words: Sequence[str],
     config_dirs: Sequence[str | Path] = (),
     saved: Mapping[str, Any] | None = None,
+    resolved: bool = True,
 ) -> dict[str, Any]:
     """As `compose`, but as plain values that are not checked yet."""
     files = ConfigFiles(config_dirs)
@@ -59,7 +59,7 @@ def compose_values(
         values = _over_saved(saved, layers, picked)
     values.pop("hydra", None)
     _apply(values, [each for each in overrides if not files.is_group(each.key)])
-    return resolve(values, {field.name for field in fields(Config)})
+    return resolve(values, {field.name for field in fields(Config)}) if resolved else values
 
 
 def run_keys(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> dict[str, Any]:
@@ -169,8 +169,8 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override]) -> None:
     given = {each.key for each in overrides}
     if reads_files and "task.val" in given and "task.val_fraction" not in given:
         values["task"]["val_fraction"] = None  # a file replaces an earlier layer's held-out part
-    # A new _target_ replaces its node, so it goes before the node's other keys.
-    for each in sorted(overrides, key=lambda each: not each.key.endswith("._target_")):
+    # A node goes before its keys, since a new _target_ replaces what the node held.
+    for each in sorted(overrides, key=lambda each: each.key.removesuffix("._target_").count(".")):
         section, _, key = each.key.partition(".")
         if each.sign == "~":
             remove(values, each.key)

@@ -1,5 +1,6 @@
 """Finds the YAML files that a choice of groups stands for, the user's before the packaged ones."""
 
+import copy
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +38,10 @@ class Layer:
     from_user: bool
 
 
+# Hydra takes a tenth of a second to choose, and the packaged files never change under a process.
+_PACKAGED_CHOICES: dict[tuple[str, ...], tuple[list[Layer], dict[str, str]]] = {}
+
+
 class ConfigFiles:
     def __init__(self, config_dirs: Sequence[str | Path] = ()) -> None:
         self.config_dirs = [_checked_folder(Path(folder)) for folder in config_dirs]
@@ -58,6 +63,13 @@ class ConfigFiles:
 
     def choose(self, choices: Sequence[str]) -> tuple[list[Layer], dict[str, str]]:
         """The layers for words such as optim=radam, in order, and each group's option."""
+        if self.config_dirs:
+            return self._choose(choices)
+        if (key := tuple(choices)) not in _PACKAGED_CHOICES:
+            _PACKAGED_CHOICES[key] = self._choose(choices)
+        return copy.deepcopy(_PACKAGED_CHOICES[key])
+
+    def _choose(self, choices: Sequence[str]) -> tuple[list[Layer], dict[str, str]]:
         try:
             found = self.loader.compute_defaults_list("config", list(choices), RunMode.RUN)
         except MissingConfigException as error:
@@ -121,13 +133,16 @@ def read_yaml(path: Path) -> tuple[DictConfig, str]:
     text = re.sub("[\u00a0\u202f]", " ", re.sub("[\u200b\ufeff\x1a]", "", read_text(path)))
     try:
         _check_size(text, path)
-        config = OmegaConf.create(text) if yaml.compose(text) else OmegaConf.create()
+        root = yaml.compose(text)
+        if isinstance(root, yaml.ScalarNode) and root.value:
+            raise ConfigError(f"{path} holds plain text. Write it as lines of `key: value`.")
+        config = OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.{tabs}") from None
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        reason = str(error).partition("\n")[0] or "it holds a single value"
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        reason = str(error).partition("\n")[0]
         raise ConfigError(f"{path} cannot be read as a config: {reason}.") from None
     if not isinstance(config, DictConfig):
         raise ConfigError(f"{path} holds a list. Write it as lines of `key: value`.")

@@ -6,6 +6,8 @@ from typing import Any
 
 from trainer.errors import ConfigError
 
+GROUPS = ("task", "optim", "sched", "amp", "parallel", "accum")
+
 # Two ways to say one thing. The later layer wins, and one layer may use only one.
 TWINS = {
     "train": ("steps", "epochs"),
@@ -22,6 +24,12 @@ _FOR_ANY_OPTION = {
 
 def lay_over(values: dict[str, Any], layer: Mapping[str, Any], source: str) -> None:
     """Merges `layer` into `values`. `source` names the layer in messages."""
+    for group in GROUPS:
+        if isinstance(option := layer.get(group), str):
+            raise ConfigError(
+                f"{source} cannot pick an option as `{group}: {option}`. Put it at the top as "
+                f"`defaults: [override /{group}: {option}]`."
+            )
     _merge(values, layer)
     for section, twins in TWINS.items():
         given = layer.get(section)

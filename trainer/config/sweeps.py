@@ -23,7 +23,7 @@ Point = dict[str, str]  # one job's value for each swept key, as Hydra writes it
 
 # Hydra's settings for what the trainer does itself.
 _REPLACED = {
-    "run.dir": "Use run_dir.",
+    "run": "Use run_dir.",
     "sweep.dir": "Use run_dir.",
     "sweep.subdir": "Each job's folder is named after its values.",
     "job.config": "Each job's folder is named after its values.",
@@ -69,6 +69,11 @@ class SweepWords:
     def is_grid(self) -> bool:
         """Whether every job is known beforehand. A sweeper plugin chooses them as it goes."""
         return str(self.hydra.hydra.sweeper._target_).endswith(".BasicSweeper")
+
+    def hydra_values(self) -> dict[str, Any]:
+        """Hydra's own settings. Some of their interpolations can be resolved only inside a job."""
+        node: Any = OmegaConf.to_container(self.hydra.hydra, enum_to_str=True)
+        return {key: value for key, value in node.items() if not _replacement(f"hydra.{key}")}
 
     def points(self) -> Iterator[Point]:
         """Every job of a grid. For a sweeper plugin, enough jobs to try each value once."""
@@ -133,11 +138,13 @@ def _divide(given: Sequence[str]) -> tuple[list[Override], list[str]]:
 
 def _refuse_replaced(settings: Mapping[str, Any]) -> None:
     for key, value in settings.items():
-        if (key, str(value).lower()) == ("hydra.job.chdir", "false"):
-            continue
-        for replaced, fix in _REPLACED.items():
-            if f"{key}.".startswith(f"hydra.{replaced}."):
-                raise ConfigError(f"{key} has no effect here. {fix}")
+        if (fix := _replacement(key)) and (key, str(value).lower()) != ("hydra.job.chdir", "false"):
+            raise ConfigError(f"{key} has no effect here. {fix}")
+
+
+def _replacement(key: str) -> str | None:
+    fixes = (fix for name, fix in _REPLACED.items() if f"{key}.".startswith(f"hydra.{name}."))
+    return next(fixes, None)
 
 
 def _compose(files: ConfigFiles, words: list[str]) -> DictConfig:

@@ -6,20 +6,23 @@ import statistics
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.arguments import Count, Fraction, NotNegative
+from trainer.arguments import Count, Fraction, NotNegative, Rule
 from trainer.errors import ConfigError, DataError
 from trainer.task import Sampling, Task
 from trainer.tasks.characters.model import Shape, Transformer
 from trainer.tasks.characters.span import AdaptiveSpan
 from trainer.tasks.characters.text import UNKNOWN, Blocks, Text
 from trainer.terminal import log
+
+# A ramp of 1 has no slope at whole distances, so a span could never start to grow.
+Ramp = Annotated[int, Rule("a whole number of at least 2", lambda value: value >= 2)]
 
 
 class CharLM(Task):
@@ -35,7 +38,7 @@ class CharLM(Task):
         positions: Literal["rotary", "learned"] = "rotary",
         dropout: Fraction = 0.0,
         adaptive_span: bool = False,
-        span_ramp: Count | None = None,
+        span_ramp: Ramp | None = None,
         span_penalty: NotNegative | None = None,
     ) -> None:
         rotary = positions == "rotary"
