@@ -86,6 +86,17 @@ def messages(quiet: bool = False) -> Iterator[Messages]:
         log.setLevel(level)
 
 
+@contextmanager
+def logging_from(level: int) -> Iterator[None]:
+    """Leaves out the messages below `level` for a while."""
+    earlier = log.level
+    log.setLevel(max(level, earlier))
+    try:
+        yield
+    finally:
+        log.setLevel(earlier)
+
+
 def show(text: str, style: str | None = None) -> None:
     """Prints to stderr."""
     console.print(visible(text), style=style)

@@ -13,8 +13,6 @@ from trainer.config.sweeps import SweepWords
 from trainer.errors import ConfigError, did_you_mean
 from trainer.terminal import print_result
 
-_ABOUT_HYDRA_ITSELF = ("help", "hydra_help")
-
 
 def show_config(
     kind: str, package: str | None, given: Sequence[str], config_dirs: Sequence[str], is_sweep: bool
@@ -23,10 +21,8 @@ def show_config(
     if kind == "job" and not is_sweep:
         _print(Request.read(given, config_dirs).config.saved(), package)
         return
-    words, own = SweepWords.read(given, config_dirs), {}
-    if kind != "job":
-        node: Any = OmegaConf.to_container(words.hydra.hydra, enum_to_str=True)
-        own["hydra"] = {key: v for key, v in node.items() if key not in _ABOUT_HYDRA_ITSELF}
+    words = SweepWords.read(given, config_dirs)
+    own = {} if kind == "job" else {"hydra": words.hydra_values()}
     if kind == "hydra":
         _print(own, package)
         return

@@ -20,6 +20,10 @@ class Start:
 class Logger:
     """Loggers run in the main process only."""
 
+    @staticmethod
+    def check() -> None:
+        """Called before anything loads, to refuse a tracker that cannot work here."""
+
     def step(self, step: int, loss: float, lr: float) -> None:
         """Called after every step, so it must be cheap."""
 

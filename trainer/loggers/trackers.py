@@ -12,4 +12,7 @@ TRACKERS = {
 
 
 def find_trackers(names: list[str]) -> list[Callable[[Start], Logger]]:
-    return [import_object(TRACKERS[name]) for name in dict.fromkeys(names)]
+    trackers = [import_object(TRACKERS[name]) for name in dict.fromkeys(names)]
+    for tracker in trackers:
+        tracker.check()
+    return trackers

@@ -22,13 +22,14 @@ from trainer.config.loader import hydra_for, with_values
 from trainer.config.overrides import Override, escape
 from trainer.config.sweeps import Point, SweepWords
 from trainer.errors import ConfigError
+from trainer.launchers import launched_place
 from trainer.run_folder import RunFolder, new_run_path
 from trainer.terminal import log, progress, show
 
 
 def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
     """Runs the sweep and returns its exit status."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if (place := launched_place()) and place.size > 1:
         raise ConfigError("Each process would run the whole sweep. Use parallel.nproc=N with -m.")
     words = SweepWords.read(given, config_dirs)
     if words.hydra.hydra.mode == RunMode.RUN:

@@ -18,7 +18,7 @@ from trainer.errors import ConfigError, TrainerError
 from trainer.files.cache import digest
 from trainer.run_folder import RunFolder
 from trainer.settings import flatten
-from trainer.terminal import log, progress
+from trainer.terminal import log, logging_from, progress
 
 LONGEST_VALUE, LONGEST_NAME = 40, 100
 
@@ -121,16 +121,13 @@ def checked_configs(
 @contextmanager
 def checking(point: Point) -> Iterator[None]:
     """Names the job in a refusal. Other messages wait until the job runs."""
-    level = log.level
-    log.setLevel(logging.ERROR)
     try:
-        yield
+        with logging_from(logging.ERROR):
+            yield
     except TrainerError as error:
         if not point:
             raise
         raise ConfigError(f"In the job {folder_name(point)}: {error} No job has run.") from None
-    finally:
-        log.setLevel(level)
 
 
 def _first_config(words: SweepWords, point: Point) -> dict[str, Any]:
