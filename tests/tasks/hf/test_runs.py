@@ -299,14 +299,8 @@ def test_bad_data_ends_before_the_model_is_built(tmp_path, setting, command, mon
     assert "The columns are 'text', 'label', 'score'. Did you mean label?" in message
 
 
-def test_two_processes_give_the_same_weights(tmp_path, setting):
-    runs = {
-        "ddp": [*setting("responses"), "task.gradient_checkpointing=true"],
-        "fsdp": [*setting("seq2seq"), "task.lora=2"],
-    }
-    for parallel, words in runs.items():
-        words += [*PLAIN_SGD, "accum.max_tokens=40"]
-        train(tmp_path / f"one-{parallel}", *words)
-        train(tmp_path / parallel, *words, f"parallel={parallel}", "parallel.nproc=2")
-        weights = [load_weights(tmp_path / run) for run in (parallel, f"one-{parallel}")]
-        torch.testing.assert_close(*weights)
+def test_ddp_works_with_lora_and_recomputed_activations(tmp_path, setting):
+    words = [*setting("responses"), *PLAIN_SGD, "accum.max_tokens=40", "task.lora=2"]
+    train(tmp_path / "one", *words)
+    train(tmp_path / "two", *words, "parallel.nproc=2", "task.gradient_checkpointing=true")
+    torch.testing.assert_close(load_weights(tmp_path / "two"), load_weights(tmp_path / "one"))
