@@ -46,10 +46,11 @@ class Recorder:
         training = self._training
         loss = window.weighted_loss / window.weight if window.weight else math.nan
         with training.engine.using_weights("The task's train_metrics"):
-            extra = training.task.train_metrics(training.model, loss)
+            given = training.task.train_metrics(training.model, loss)
+            extra = {key: float(value) for key, value in given.items()}
         record = {
             "train/loss": loss,
-            **{key: float(value) for key, value in extra.items()},
+            **extra,
             **rates,
             "grad_norm": last.grad_norm,
             "epoch": training.progress.rows_seen / training.order.rows,

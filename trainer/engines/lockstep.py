@@ -68,14 +68,21 @@ class Route:
         self._taken.append(index)
 
 
-class SameCollectives(TorchDispatchMode):
-    """Encloses code in which one process might compute with shards while the others do not."""
+class ShardArithmetic(TorchDispatchMode):
+    """Encloses the user's code that computes with shards.
 
-    def __init__(self, world: World, who: str) -> None:
+    Unless it is `in_step`, one process might do so while the others do not.
+    """
+
+    def __init__(self, world: World, who: str, in_step: bool) -> None:
         super().__init__()
-        self._world, self._who = world, who
+        self._world, self._who, self._in_step = world, who, in_step
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types and func is torch.ops.aten._local_scalar_dense.default:
+            # weight.norm().item() would be the norm of this process's shard, without a word.
+            self._check(communicating=True)
+            return args[0].full_tensor().item()
         if DTensor in types:
             return NotImplemented  # DTensor goes first, and calls back with the local operations
         if func.name().startswith(("_c10d_functional::all_", "_c10d_functional::reduce_")):
@@ -88,7 +95,7 @@ class SameCollectives(TorchDispatchMode):
             self._check(communicating=False)
 
     def _check(self, communicating: bool) -> None:
-        if not self._world.agree(communicating):
+        if not (self._in_step or self._world.agree(communicating)):
             raise ConfigError(
                 f"{self._who} computes with the weights in some processes only, but under FSDP "
                 "that needs every process's shard. Compute in all of them, and let run.is_main "

@@ -27,6 +27,9 @@ class Replicated(Engine):
         self._ddp.broadcast_buffers = False  # done after each step, so that saves and skips agree
         self._buffers = SavedBuffers(self.model)
         self._settle_buckets()
+        self._is_filler = False
+        for table in _sparse_tables(self.model):
+            table.register_hook(self._without_filler_rows)
         super().start(compile, varying_shapes)
 
     def loss(self, batch: Any) -> Tensor:
@@ -38,6 +41,7 @@ class Replicated(Engine):
 
     @contextmanager
     def accumulating(self, last: bool, filler: bool) -> Iterator[None]:
+        self._is_filler = filler
         if not last:
             with self._ddp.no_sync():
                 yield
@@ -63,6 +67,10 @@ class Replicated(Engine):
         """
         self._ddp(_touch_every_parameter, None).backward()
         self.model.zero_grad()
+
+    def _without_filler_rows(self, gradient: Tensor) -> Tensor:
+        """A sparse optimizer moves every row that a gradient lists, even with zeros."""
+        return torch.zeros_like(gradient) if self._is_filler else gradient
 
     def _explain_unused(self) -> str:
         named = self.model.named_parameters()

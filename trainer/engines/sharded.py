@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from trainer.batches import to_device
 from trainer.blocks import repeated_blocks
 from trainer.engines.buffers import SavedBuffers, synchronise_batch_norm
-from trainer.engines.lockstep import AS_ONE_BLOCK, Route, SameCollectives
+from trainer.engines.lockstep import AS_ONE_BLOCK, Route, ShardArithmetic
 from trainer.engines.single import Engine
 from trainer.errors import ConfigError
 
@@ -28,6 +28,12 @@ USED_FROM_OUTSIDE = (
 
 class Sharded(Engine):
     name = "fsdp"
+
+    def start(self, compile: bool, varying_shapes: bool) -> None:
+        for shard in self.model.parameters():
+            if shard.requires_grad:  # a penalty's gradient may come whole, or as a partial sum
+                shard.register_hook(partial(_sharded_like, shard))
+        super().start(compile, varying_shapes)
 
     def loss(self, batch: Any) -> Tensor:
         loss: Tensor = self._run(self.task.loss, batch)
@@ -65,8 +71,12 @@ class Sharded(Engine):
             "FSDP holds only shards. Use weight.full_tensor(), or parallel=ddp."
         )
         # Where all processes do the same, a plain tensor can be taken to be the same in all.
-        rule = implicit_replication() if in_step else SameCollectives(self.world, who)
-        with _explaining_shards(refusal), self._route.closed(refusal), rule:
+        with (
+            _explaining_shards(refusal),
+            self._route.closed(refusal),
+            implicit_replication() if in_step else nullcontext(),
+            ShardArithmetic(self.world, who, in_step),
+        ):
             yield
 
     def own_part(self, key: str, saved: Tensor) -> Tensor:
@@ -127,6 +137,10 @@ class Sharded(Engine):
             if not used:
                 shard.grad = None
         self._used = set()
+
+
+def _sharded_like(shard: Any, gradient: Any) -> Any:
+    return gradient.redistribute(placements=shard.placements)
 
 
 def _prepare_parameters(model: nn.Module) -> None:
