@@ -93,13 +93,14 @@ def _run_loop(
         world.on_main(open_folder)
         try:
             status = loop.run()
+            summary = loop.write_summary(status)  # before a tracker can keep it waiting
         except Exception as error:
             _record_failure(loop, error)
             raise
         finally:
             for logger in loggers:
                 logger.close(status)
-        return Ending(loop.write_summary(status), loop.signal if status == "stopped" else 0)
+        return Ending(summary, loop.signal if status == "stopped" else 0)
 
 
 def _loggers(recipes: Recipes, training: Training, site: Site, in_step: bool) -> list[Logger]:
