@@ -127,6 +127,14 @@ class Trouble(trainer.Callback):
             case "stall":
                 Path(self.pids).with_name("stalled").touch()
                 time.sleep(100)
+            case "preempt":
+                os.kill(os.getpid(), signal.SIGUSR2)
+                os.kill(os.getppid(), signal.SIGUSR2)
+                time.sleep(0.5)
+            case "ctrl_c":  # as a terminal does to the launcher's group, and a scheduler to all
+                os.killpg(os.getppid(), signal.SIGINT)
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.5)
             case name:
                 os.kill(os.getpid(), getattr(signal, name))
 

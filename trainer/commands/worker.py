@@ -56,6 +56,7 @@ def collect(mailbox: Path, name: str) -> Any:
 def main() -> None:
     mailbox, launcher, rank = Path(sys.argv[1]), int(sys.argv[2]), os.environ["RANK"]
     threading.Thread(target=_end_with, args=(launcher, mailbox), daemon=True).start()
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning is for the launcher
     if rank != "0":
         warnings.simplefilter("ignore")  # the main process shows the same ones
     try:

@@ -34,6 +34,12 @@ def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
     words = SweepWords.read(given, config_dirs)
     if words.hydra.hydra.mode == RunMode.RUN:
         raise ConfigError("hydra.mode=RUN contradicts -m. Remove one of them.")
+    launcher = words.hydra.hydra.launcher
+    if str(launcher._target_).endswith(".LocalLauncher") and launcher.get("tasks_per_node", 1) > 1:
+        raise ConfigError(
+            "Each task of submitit_local would run the job alone. "
+            "Use parallel.nproc=N in place of hydra.launcher.tasks_per_node."
+        )
     keys = run_keys(words.fixed, config_dirs)
     if keys["resume"] == "auto" and not keys["run_dir"]:
         raise ConfigError("resume=auto needs a folder to look in. Add run_dir=...")

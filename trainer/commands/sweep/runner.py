@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 
 from trainer.commands.launch import launch
 from trainer.commands.sweep.jobs import Job, Jobs
+from trainer.commands.sweep.requeue import saving_before_requeue
 from trainer.commands.sweep.signals import (
     Stopped,
     handle,
@@ -65,7 +66,8 @@ class Runner:
             if outcome.status > 128:
                 raise Stopped(outcome.status - 128)
         else:
-            outcome = self._attempt_in_worker(job, title)
+            with saving_before_requeue(lambda: outcome.status <= 128):
+                outcome = self._attempt_in_worker(job, title)
         summary = RunFolder(job.path).summary()
         direction = hydra.sweeper.get("direction")
         return _score(summary, outcome, getattr(direction, "name", direction))
