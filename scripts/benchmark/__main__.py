@@ -1,0 +1,157 @@
+"""Times the trainer beside transformers.Trainer, Lightning and a bare PyTorch loop.
+
+python scripts/benchmark DATA [--only rte:bf16 mlp pause ...] [--repeats 5]
+
+DATA holds rte/train.tsv, banking77/train.csv, gsm8k/train.jsonl and tinyshakespeare/input.txt.
+The peers come with the `bench` extra. A CUDA GPU is used if there is one.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from works import WORKS
+
+RACES = ["rte:fp32", "rte:bf16", "banking77:fp32", "banking77:bf16", "gsm8k", "shakespeare", "mlp"]
+OTHERS = ["pause", "start", "long"]
+FRAMEWORKS = ["transformers", "Lightning"]
+
+
+class Contestant:
+    def __init__(self, process: "subprocess.Popen[str]", log: Path) -> None:
+        self.process, self.log = process, log
+
+    def report(self) -> dict[str, Any]:
+        assert self.process.stdout
+        for line in self.process.stdout:
+            if line.startswith("round "):
+                return dict(json.loads(line.removeprefix("round ")))
+        sys.exit(f"{self.process.args} failed:\n{self.log.read_text()}")
+
+    def take_round(self) -> dict[str, Any]:
+        print(file=self.process.stdin, flush=True)
+        return self.report()
+
+
+@contextmanager
+def enter(who: str, work: str, data: Path, amp: str, *counts: int) -> Iterator[Contestant]:
+    """Starts a contestant with an empty cache. `counts` are rounds, their steps, and warm-up."""
+    script, file = Path(__file__).with_name("contestants.py"), data / (WORKS[work].file or "")
+    command = [sys.executable, str(script), who, work, str(file), amp, *map(str, counts)]
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
+        environment = {**os.environ, "TMPDIR": scratch, "TRAINER_CACHE": scratch}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+        with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+            yield Contestant(process, Path(scratch, "log"))
+
+
+def race(name: str, data: Path, repeats: int, scale: int) -> None:
+    """All stay alive and take turns, so that a machine's slow spell hits all of them alike."""
+    key, _, amp = name.partition(":")
+    work, amp = WORKS[key], amp or "fp32"
+    steps = work.steps_per_round * scale
+    counts = (repeats, steps, max(1, steps // 3))
+    names = ["trainer", *FRAMEWORKS, "bare loop", *["length grouping"] * work.has_lengths]
+    with ExitStack() as stack:
+        field = {}
+        for who in names:
+            field[who] = stack.enter_context(enter(who, key, data, amp, *counts))
+            field[who].report()
+        rounds = [{who: field[who].take_round() for who in names} for _ in range(repeats)]
+
+    print(f"\n{work.title}, batch {work.batch_size}, {amp}: {repeats} rounds of {steps} steps\n")
+    print(
+        "| | ms per step | rows/s | its time / ours | range | peak MB |\n|---|--:|--:|--:|--:|--:|"
+    )
+    for who in names:
+        seconds = [each[who]["seconds"] for each in rounds]
+        ratios = [each[who]["seconds"] / each["trainer"]["seconds"] for each in rounds]
+        step, ratio, spread = (
+            median(seconds) / steps,
+            median(ratios),
+            f"{min(ratios):.2f}-{max(ratios):.2f}",
+        )
+        if who == "length grouping":  # its rounds have other rows than ours, so only totals compare
+            step, spread = sum(seconds) / repeats / steps, ""
+            ratio = sum(seconds) / sum(each["trainer"]["seconds"] for each in rounds)
+        peak = rounds[-1][who]["peak"] / 1e6
+        print(
+            f"| {who} | {step * 1000:.4g} | {work.batch_size / step:,.1f} | {ratio:.2f} | {spread} | {peak:,.0f} |"
+        )
+    if work.has_lengths:
+        with enter("limit", key, data, amp, *counts) as limit:
+            best = limit.report()
+        share = best["seconds"] / sum(each["trainer"]["seconds"] for each in rounds)
+        print(f"\nOur share of the limit: {share:.0%} of {best['rate'] / 1e9:,.0f} GFLOP/s")
+
+
+def start(data: Path, repeats: int) -> None:
+    print(f"\nSeconds from the command to the first update, median of {repeats}\n")
+    for key in ("banking77", "mlp"):
+        seconds: dict[str, list[float]] = {who: [] for who in ["trainer", *FRAMEWORKS]}
+        for who in list(seconds) * repeats:
+            started = time.perf_counter()
+            with enter(who, key, data, "fp32", 100, 1, 1) as contestant:
+                contestant.report()
+                seconds[who].append(time.perf_counter() - started)
+        times = ", ".join(f"{who} {median(each):.2f}" for who, each in seconds.items())
+        print(f"- {WORKS[key].title}: {times}")
+
+
+def long(data: Path, repeats: int) -> None:
+    """A run near step 10,000 and one near step 100,000 take turns."""
+    with ExitStack() as stack:
+        runs = {}
+        for steps in (10_000, 100_000):
+            runs[steps] = stack.enter_context(
+                enter("trainer", "mlp", data, "fp32", repeats, 1000, steps)
+            )
+            runs[steps].report()
+        rounds = [{steps: run.take_round() for steps, run in runs.items()} for _ in range(repeats)]
+    print("\nThe tiny MLP, early and late\n")
+    for steps in runs:
+        pace, peak = median(each[steps]["seconds"] for each in rounds), rounds[-1][steps]["peak"]
+        print(f"- after {steps:,} steps: {pace:.3f} ms per step, peak {peak / 1e6:,.0f} MB")
+
+
+def pause(data: Path, repeats: int) -> None:
+    from pause import measure
+
+    ours, theirs = measure(repeats)
+    print(
+        f"\nA 1 GB checkpoint: pause {ours:.3f} s, torch.save {theirs:.3f} s, ratio {ours / theirs:.2f}"
+    )
+
+
+def main() -> None:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser("benchmark", description=__doc__, formatter_class=formatter)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--only", nargs="+", choices=RACES + OTHERS, default=RACES + OTHERS)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--scale", type=int, default=1, help="times the steps per round; 20 on a GPU"
+    )
+    given = parser.parse_args()
+    for name in given.only:
+        work = WORKS.get("banking77" if name == "start" else name.partition(":")[0])
+        if work and work.file and not (given.data / work.file).is_file():
+            parser.error(f"{name} needs {given.data / work.file}")
+    for name in given.only:
+        if name in RACES:
+            race(name, given.data, given.repeats, given.scale)
+        else:
+            {"pause": pause, "start": start, "long": long}[name](given.data, given.repeats)
+        sys.stdout.flush()
+
+
+main()

@@ -1,0 +1,231 @@
+"""One contestant in a process of its own. It takes a round of steps each time it is told to.
+
+All get the same rows in each step, fused AdamW, clipping and a linear schedule. The peers pad each
+batch to its longest row, and log, draw and save nothing; we run with our defaults.
+"""
+
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from works import WORKS, Loaded, Work
+
+LR, WEIGHT_DECAY = 5e-5, 0.01
+
+
+@dataclass
+class Turns:
+    """Counts steps, reports each round's time to the referee, and waits for the next turn."""
+
+    work: Work
+    data: Path
+    amp: str
+    rounds: int
+    steps_per_round: int
+    warm_up: int
+    taken: int = 0
+    since: float = 0.0
+
+    @property
+    def steps(self) -> int:
+        return self.warm_up + self.rounds * self.steps_per_round
+
+    def step(self) -> None:
+        self.taken += 1
+        if self.taken < self.warm_up or (self.taken - self.warm_up) % self.steps_per_round:
+            return
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak *= 1 if sys.platform == "darwin" else 1024
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        report = {"seconds": time.perf_counter() - self.since, "peak": peak}
+        print("\nround", json.dumps(report), flush=True)
+        if not sys.stdin.readline():
+            os._exit(0)
+        self.since = time.perf_counter()
+
+    def batches(self, rows: int) -> list[list[int]]:
+        """The rows of each step, in the trainer's order."""
+        size, batches, epoch = self.work.batch_size, [], 0
+        while len(batches) < self.steps:
+            order = np.random.default_rng([0, epoch]).permutation(rows).tolist()
+            batches += [order[start : start + size] for start in range(0, rows, size)]
+            epoch += 1
+        return batches[: self.steps]
+
+
+def ours(turns: Turns) -> None:
+    import trainer
+
+    class Clock(trainer.Callback):
+        def on_step(self, run: Any, loss: float) -> None:
+            turns.step()
+
+    globals()["Clock"] = Clock
+    work = turns.work
+    words = [*work.overrides, *([f"task.train={turns.data}"] if work.file else [])]
+    words += [f"train.batch_size={work.batch_size}", f"train.steps={turns.steps}"]
+    words += [f"amp={turns.amp}", f"optim.lr={LR}", "task.val_fraction=0"]
+    trainer.run(
+        [*words, "callbacks.clock._target_=__main__.Clock", f"run_dir={tempfile.mkdtemp()}"]
+    )
+
+
+def loader_of(loaded: Loaded, batches: list[list[int]]) -> Any:
+    options = {"collate_fn": loaded.collate, "pin_memory": torch.cuda.is_available()}
+    return torch.utils.data.DataLoader(loaded.rows, batch_sampler=batches, **options)
+
+
+def optimizer_and_schedule(model: Any, steps: int) -> tuple[Any, Any]:
+    optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=WEIGHT_DECAY, fused=True)
+    warm = max(1, steps // 10)
+
+    def factor(step: int) -> float:
+        return min(step / warm, (steps - step) / max(1, steps - warm))
+
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
+def bare(turns: Turns) -> None:
+    loaded, device = turns.work.load(turns.data), "cuda" if torch.cuda.is_available() else "cpu"
+    model = loaded.model.to(device).train()
+    parameters = list(model.parameters())
+    optimizer, schedule = optimizer_and_schedule(model, turns.steps)
+    for batch in loader_of(loaded, turns.batches(len(loaded.rows))):
+        inputs = {key: value.to(device, non_blocking=True) for key, value in batch.items()}
+        with torch.autocast(device, torch.bfloat16, enabled=turns.amp == "bf16"):
+            loss = model(**inputs)["loss"]
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        turns.step()
+
+
+def hf_trainer(turns: Turns, grouped: bool = False) -> None:
+    import transformers
+
+    loaded = turns.work.load(turns.data)
+    batches = grouped_batches(turns, loaded) if grouped else turns.batches(len(loaded.rows))
+
+    class InOrder(transformers.Trainer):
+        def get_train_dataloader(self) -> Any:
+            return self.accelerator.prepare(loader_of(loaded, batches))
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            turns.step()
+
+    arguments = transformers.TrainingArguments(
+        tempfile.mkdtemp(),
+        max_steps=turns.steps,
+        per_device_train_batch_size=turns.work.batch_size,
+        learning_rate=LR,
+        weight_decay=WEIGHT_DECAY,
+        warmup_steps=turns.steps // 10,
+        optim="adamw_torch_fused",
+        bf16=turns.amp == "bf16",
+        use_cpu=not torch.cuda.is_available(),
+        logging_strategy="no",
+        logging_nan_inf_filter=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    InOrder(loaded.model, arguments, train_dataset=loaded.rows, callbacks=[Clock()]).train()
+
+
+def grouped_batches(turns: Turns, loaded: Loaded) -> list[list[int]]:
+    """A fair sample of a length-grouped epoch, which would otherwise open with its longest rows."""
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    size, lengths = turns.work.batch_size, [len(row["input_ids"]) for row in loaded.rows]
+    sampler = LengthGroupedSampler(
+        size, lengths=lengths, generator=torch.Generator().manual_seed(0)
+    )
+    order = list(sampler)
+    epoch = [order[start : start + size] for start in range(0, len(order) - size + 1, size)]
+    epoch.sort(key=lambda batch: max(lengths[row] for row in batch))
+    count = turns.steps - turns.warm_up
+    sample = [epoch[int((index + 0.5) / count * len(epoch))] for index in range(count)]
+    dealt = [batch for turn in range(turns.rounds) for batch in sample[turn :: turns.rounds]]
+    return [epoch[-1]] * turns.warm_up + dealt
+
+
+def lightning_trainer(turns: Turns) -> None:
+    import lightning
+
+    loaded = turns.work.load(turns.data)
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = loaded.model.train()
+
+        def training_step(self, batch: Any) -> Any:
+            return self.model(**batch)["loss"]
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            turns.step()
+
+        def configure_optimizers(self) -> Any:
+            optimizer, schedule = optimizer_and_schedule(self.model, turns.steps)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+        def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
+            # gradient_clip_val would refuse a fused optimizer under mixed precision.
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+
+    lightning.Trainer(
+        max_steps=turns.steps,
+        devices=1,
+        accelerator="cuda" if torch.cuda.is_available() else "cpu",
+        precision="bf16-mixed" if turns.amp == "bf16" else "32-true",
+        barebones=True,
+    ).fit(Module(), loader_of(loaded, turns.batches(len(loaded.rows))))
+
+
+def limit(turns: Turns) -> None:
+    """Reports the time that the rounds' matrix products would take at the device's best rate."""
+    loaded, device = turns.work.load(turns.data), "cuda" if torch.cuda.is_available() else "cpu"
+    config, size = loaded.model.config, 8192 if device == "cuda" else 1024
+    dtype = torch.bfloat16 if turns.amp == "bf16" else torch.float32
+    matrix, rate = torch.randn(size, size, device=device, dtype=dtype), 0.0
+    for _ in range(30):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        rate = max(rate, 2 * size**3 / (time.perf_counter() - started))
+
+    width, layers, flops = config.hidden_size, config.num_hidden_layers, 0
+    for batch in turns.batches(len(loaded.rows))[turns.warm_up :]:
+        for row in (loaded.rows[index] for index in batch):
+            tokens, generates = len(row["input_ids"]), isinstance(row["labels"], list)
+            attention = 12 * width * tokens**2 // (2 if generates else 1)
+            flops += layers * (6 * 12 * width**2 * tokens + attention)
+            if generates:
+                flops += 6 * width * config.vocab_size * sum(each >= 0 for each in row["labels"])
+    print("\nround", json.dumps({"seconds": flops / rate, "rate": rate}), flush=True)
+
+
+CONTESTANTS = {
+    "trainer": ours,
+    "transformers": hf_trainer,
+    "Lightning": lightning_trainer,
+    "bare loop": bare,
+    "length grouping": lambda turns: hf_trainer(turns, grouped=True),
+    "limit": limit,
+}
+
+if __name__ == "__main__":
+    who, name, path, precision, *counts = sys.argv[1:]
+    CONTESTANTS[who](Turns(WORKS[name], Path(path), precision, *map(int, counts)))

@@ -1,0 +1,173 @@
+"""What is trained. Each work has our overrides, and the same model and rows for the peers."""
+
+import csv
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DISTILGPT2 = "distilbert/distilgpt2"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`model(**collate(rows))` gives a mapping with the loss."""
+
+    model: Any
+    rows: Any
+    collate: Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    file: str | None
+    batch_size: int
+    steps_per_round: int
+    overrides: list[str]
+    load: Callable[[Path], Loaded]
+    has_lengths: bool = False
+
+
+def classifier(texts: list[list[str]], labels: list[str], length: int) -> Loaded:
+    import transformers
+
+    names = sorted(set(labels))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    tokens = tokenizer(*texts, truncation=True, max_length=length)
+    rows = [
+        {key: column[index] for key, column in tokens.items()} | {"labels": names.index(label)}
+        for index, label in enumerate(labels)
+    ]
+    build = transformers.AutoModelForSequenceClassification.from_pretrained
+    model = build(MINILM, num_labels=len(names), dtype="float32")
+    return Loaded(model, rows, transformers.DataCollatorWithPadding(tokenizer))
+
+
+def rte(path: Path) -> Loaded:
+    with path.open(encoding="utf-8", newline="") as file:
+        table = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    pairs = [[row[column] for row in table] for column in ("sentence1", "sentence2")]
+    return classifier(pairs, [row["label"] for row in table], 256)
+
+
+def banking77(path: Path) -> Loaded:
+    with path.open(encoding="utf-8", newline="") as file:
+        table = list(csv.DictReader(file))
+    return classifier([[row["text"] for row in table]], [row["category"] for row in table], 512)
+
+
+def gsm8k(path: Path) -> Loaded:
+    import transformers
+
+    table = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = tokenizer([row["question"] + "\n" for row in table])["input_ids"]
+    answers = tokenizer([row["answer"] + tokenizer.eos_token for row in table])["input_ids"]
+    rows = [
+        {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
+    build = transformers.AutoModelForCausalLM.from_pretrained
+    model = build(DISTILGPT2, dtype="float32", use_cache=False)
+    return Loaded(model, rows, transformers.DataCollatorForSeq2Seq(tokenizer))
+
+
+def with_loss(network: Any, rows: Any) -> Loaded:
+    import torch
+
+    class WithLoss(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = network
+
+        def forward(self, inputs: Any, labels: Any) -> dict[str, Any]:
+            logits = self.network(inputs).flatten(0, -2)
+            return {"loss": torch.nn.functional.cross_entropy(logits, labels.flatten())}
+
+    def collate(batch: list[Any]) -> dict[str, Any]:
+        return dict(zip(("inputs", "labels"), torch.utils.data.default_collate(batch), strict=True))
+
+    return Loaded(WithLoss(), rows, collate)
+
+
+def shakespeare(path: Path) -> Loaded:
+    import torch
+
+    from trainer.tasks.characters.model import Shape, Transformer
+
+    text = path.read_text(encoding="utf-8")
+    number = {character: index for index, character in enumerate(sorted(set(text)))}
+    blocks = torch.tensor([number[character] for character in text]).unfold(0, 65, 64)
+    network = Transformer(len(number), Shape(64, 4, 4, 128, rotary=False, span_ramp=None), 0.0)
+    return with_loss(network, [(block[:-1], block[1:]) for block in blocks])
+
+
+def tiny_mlp() -> Any:
+    from torch import nn
+
+    return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+def points() -> Any:
+    import torch
+
+    inputs = torch.randn(8192, 32, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(inputs, inputs[:, :10].argmax(1))
+
+
+CLASSIFY = ["task=classify", f"task.model={MINILM}"]
+WORKS = {
+    "rte": Work(
+        "MiniLM-L6 on RTE",
+        "rte/train.tsv",
+        batch_size=32,
+        steps_per_round=2,
+        overrides=[*CLASSIFY, "task.text=[sentence1,sentence2]", "task.max_length=256"],
+        load=rte,
+        has_lengths=True,
+    ),
+    "banking77": Work(
+        "MiniLM-L6 on Banking77",
+        "banking77/train.csv",
+        batch_size=32,
+        steps_per_round=6,
+        overrides=[*CLASSIFY, "task.label=category"],
+        load=banking77,
+        has_lengths=True,
+    ),
+    "gsm8k": Work(
+        "distilgpt2 on GSM8K",
+        "gsm8k/train.jsonl",
+        batch_size=8,
+        steps_per_round=1,
+        overrides=[
+            *("task=causal_lm", f"task.model={DISTILGPT2}"),
+            *("task.prompt=question", "task.response=answer"),
+        ],
+        load=gsm8k,
+        has_lengths=True,
+    ),
+    "shakespeare": Work(
+        "The shakespeare_cpu model",
+        "tinyshakespeare/input.txt",
+        batch_size=12,
+        steps_per_round=30,
+        overrides=["task.layers=4", "task.width=128", "task.positions=learned"],
+        load=shakespeare,
+    ),
+    "mlp": Work(
+        "A tiny MLP",
+        None,
+        batch_size=32,
+        steps_per_round=1000,
+        overrides=[
+            *("task=supervised", "task.model._target_=works.tiny_mlp"),
+            "task.train._target_=works.points",
+        ],
+        load=lambda _: with_loss(tiny_mlp(), points()),
+    ),
+}
