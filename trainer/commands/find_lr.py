@@ -23,8 +23,9 @@ from trainer.training import Training
 
 FEWEST_POINTS = 10
 NON_FINITE_IN_A_ROW = 3  # one may be down to a bad row
-# A step's loss is owed to the lower rates before it, so the lowest lies at too high a rate.
-SAFETY_FACTOR = 10
+# The lowest point itself wanders along a flat valley, tenfold between seeds. Its edge does not.
+MOST_OF_THE_FALL = 0.9
+SAFETY_FACTOR = 2  # a step's loss is owed to the lower rates before it
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,19 @@ class Curve:
         windows = (self.losses[max(0, n - self._reach) : n + self._reach + 1] for n in places)
         return [statistics.fmean(window) for window in windows]
 
-    def lowest(self) -> int | None:
-        """Where the loss is lowest; `None` unless it has fallen by more than noise."""
+    def knee(self) -> float | None:
+        """The rate by which the loss has made most of its fall; `None` if that is just noise."""
         if len(self.losses) < FEWEST_POINTS:
             return None
         smoothed = self.smoothed()
         place = smoothed.index(min(smoothed))
-        early = self.losses[: max(4, place // 2)]
+        early = self.losses[: max(FEWEST_POINTS, place // 2)]
         noise = float(np.abs(np.diff(early)).mean()) / math.sqrt(2 * self._reach + 1)
         fall = statistics.fmean(early) - smoothed[place]
-        return place if fall > max(4 * noise, 1e-4 * abs(smoothed[place])) else None
+        if fall <= max(4.5 * noise, 1e-4 * abs(smoothed[place])):
+            return None
+        level = smoothed[place] + (1 - MOST_OF_THE_FALL) * fall
+        return next(rate for rate, loss in zip(self.rates, smoothed, strict=True) if loss <= level)
 
 
 def find_lr(request: Request, rates: list[float], plot: Path | None) -> None:
@@ -68,8 +72,8 @@ def find_lr(request: Request, rates: list[float], plot: Path | None) -> None:
         *(recipes.optimizer.entry.name, rates[0], rates[-1], len(rates)),
     )
     curve = _measure(training, rates)
-    lowest = curve.lowest()
-    suggestion = None if lowest is None else float(f"{curve.rates[lowest] / SAFETY_FACTOR:.2g}")
+    knee = curve.knee()
+    suggestion = None if knee is None else float(f"{knee / SAFETY_FACTOR:.2g}")
     if curve.losses:
         ends = f"lr {curve.rates[0]:.2g}", f"{curve.rates[-1]:.2g}"
         low, high = _range(curve)
@@ -78,14 +82,14 @@ def find_lr(request: Request, rates: list[float], plot: Path | None) -> None:
         if plot:
             _plot(plot, curve, suggestion)
 
-    if lowest is None:
+    if knee is None:
         raise TrainingFailed(
             "The loss did not fall at any of these rates. Try a wider --min-lr to --max-lr, more "
             "--steps or a larger train.batch_size, and look for NaN in the data."
         )
-    log.info("The loss was lowest at %.2g. A tenth of that is a good start:", curve.rates[lowest])
-    if curve.rates[lowest] >= rates[-2]:
+    if curve.rates[int(np.argmin(curve.smoothed()))] >= rates[-2]:
         log.warning("The loss was still falling at the end. Try a higher --max-lr.")
+    log.info("The loss made most of its fall by lr %.2g. Half of that is a good start:", knee)
     print(f"optim.lr={suggestion:g}")
 
 
@@ -148,10 +152,9 @@ def _has_diverged(losses: list[float]) -> bool:
 
 def _range(curve: Curve) -> tuple[float, float]:
     """The losses worth showing: the rise at the end would otherwise flatten the rest."""
-    smoothed = curve.smoothed()
-    low, start = min(smoothed), max(curve.losses[:5])
+    low, start = min(curve.losses), max(curve.losses[:5])
     span = start - low if start > low else abs(low) or 1.0
-    return low - 0.1 * span, start + 0.4 * span
+    return low - 0.05 * span, start + 0.4 * span
 
 
 def _plot(path: Path, curve: Curve, suggestion: float | None) -> None:

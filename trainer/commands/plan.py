@@ -150,12 +150,12 @@ def _memory(memory: dict[str, int | None], training: Training) -> str:
     names = {"optimizer": "optimizer state", "ema": "weight average"}
     parts = [f"{names.get(kind, kind)} {in_units(size)}" for kind, size in memory.items() if size]
     total, parallel = sum(size or 0 for size in memory.values()), training.config.parallel
-    text = f"{in_units(total)} = {' + '.join(parts)}"
+    text = in_units(total)
     if (processes := parallel.nproc or 1) > 1:
-        own = total / processes if parallel.name == "fsdp" else total
-        text += f"; {in_units(own)} in each process"
+        shards = parallel.name == "fsdp"
+        text += f" in shards of {in_units(total / processes)}" if shards else " in each process"
     unknown = " and the optimizer's state" * (memory["optimizer"] is None)
-    return f"{text}; activations{unknown} come on top"
+    return f"{text}, besides activations{unknown}:\n{', '.join(parts)}"
 
 
 def _resume_lines(origin: Origin | None, step: int) -> dict[str, str]:
@@ -185,7 +185,9 @@ def _about_rates(lr: list[float], first: int, training: Training) -> str:
 
 
 def _plot(path: Path, rates: dict[str, list[float]], first: int, origin: Origin | None) -> None:
-    others = list(rates)[1:]
+    # A group and its no_decay twin have one curve, which goes by the shorter name.
+    by_curve = {tuple(rates[name]): name for name in sorted(rates, key=len, reverse=True)}
+    others = [name for name in list(rates)[1:] if name in by_curve.values()]
     spread = others[:: -(-len(others) // MOST_CURVES) or 1]
     with picture(path) as figure:
         axes = figure.subplots()

@@ -3,7 +3,6 @@
 import json
 import os
 import statistics
-import textwrap
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,6 +36,9 @@ def as_text(ranking: Ranking, width: int) -> str:
             lines += _wrapped(f"run {names['run'][n]}" if names else "", width, indent, indent)
 
     notes = [line for note in _notes(ranking) for line in _wrapped(note, width, 0, 2)]
+    if winner := _winner(ranking):  # in one piece, so that it can be copied
+        title = "Best run of #1:"
+        notes += [f"{title} {winner}"] if cell_len(title + winner) < width else [title, winner]
     return "\n".join(
         [*_wrapped(_title(ranking), width, 0, 0), "", *lines, *[""] * bool(notes), *notes]
     )
@@ -119,17 +121,20 @@ def _names(group: Group) -> str:
 
 
 def _notes(ranking: Ranking) -> list[str]:
-    notes = [
+    return [
         f"{shown(name)} has " + " ".join(f"{shown(k)}={shown(v)}" for k, v in settings.items())
         for name, settings in ranking.by_name().items()
     ]
+
+
+def _winner(ranking: Ranking) -> str | None:
     first = ranking.groups[0]
     pairs = zip(first.runs, first.scores, strict=True)
     scored = [(s.best, run) for run, s in pairs if s.best is not None and run.status != "failed"]
     if scored and (len(ranking.groups) > 1 or len(first.runs) > 1):
         _, run = (min if ranking.mode == "min" else max)(scored, key=lambda pair: pair[0])
-        notes.append(f"Best run of #1: {shown(str(run.folder.path))}")
-    return notes
+        return shown(str(run.folder.path))
+    return None
 
 
 def _aligned(columns: Columns) -> list[str]:
@@ -142,12 +147,11 @@ def _aligned(columns: Columns) -> list[str]:
 
 
 def _wrapped(text: str, width: int, first: int, rest: int) -> list[str]:
-    """A long path stays whole, so that it can be copied."""
-    return textwrap.wrap(
-        text,
-        width,
-        initial_indent=" " * first,
-        subsequent_indent=" " * rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    """Counts a wide character as two, which textwrap does not, and never cuts a word."""
+    lines: list[str] = []
+    for word in text.split(" ") if text else ():
+        if lines and cell_len(f"{lines[-1]} {word}") <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(" " * (rest if lines else first) + word)
+    return lines

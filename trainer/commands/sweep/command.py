@@ -3,12 +3,13 @@
 import logging
 import os
 import shlex
+import shutil
 import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -25,6 +26,9 @@ from trainer.errors import ConfigError
 from trainer.launchers import launched_place
 from trainer.run_folder import RunFolder, new_run_path
 from trainer.terminal import log, progress, show
+
+if TYPE_CHECKING:  # it imports torch, which a misspelt key need not wait for
+    from trainer.commands.sweep.runner import Runner
 
 
 def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
@@ -90,10 +94,32 @@ def _run(jobs: Jobs, configs: list[tuple[Point, dict[str, Any]]], again: str) ->
 
     words, folder = jobs.words, jobs.folder
     count = len(configs) if words.is_grid else None
-    log.info("%s in %s.", f"Checked {count} jobs, to run" if count else "Sweeping", folder)
-    config = _hydra_config(words, configs[0][1], folder, count)
-    is_local = str(config.hydra.launcher._target_).endswith(".BasicLauncher")
-    heard: list[int] = []
+    log.info("Sweeping in %s.%s", folder, f" All {count} jobs are checked." * ((count or 0) > 1))
+    runner = Runner(jobs, count, Path(tempfile.mkdtemp(prefix=".sweep-", dir=folder)).absolute())
+    stopped_by, failure = _hand_to_hydra(runner, _hydra_config(words, configs[0][1], folder, count))
+
+    outcomes = sorted(runner.outcomes(), key=lambda each: each.name)
+    shutil.rmtree(runner.mailbox, ignore_errors=True)
+    for path in folder.iterdir():
+        with suppress(OSError):  # Hydra makes a folder even for a job that never starts
+            path.rmdir()
+    summaries = [s for each in outcomes if (s := RunFolder(folder / each.name).summary())]
+    errors = {each.name: each.error for each in outcomes if each.error}
+    _report([each.run_dir for each in summaries], errors, count or len(outcomes))
+
+    if isinstance(failure, HydraException | OmegaConfBaseException):
+        raise ConfigError(f"Hydra cannot run this sweep: {failure}")
+    if failure:
+        raise failure
+    status = 128 + stopped_by if stopped_by else max((each.status for each in outcomes), default=0)
+    if status > 128 or any(each.status == "stopped" for each in summaries):
+        log.info("The sweep is not complete. To continue:\n  %s", again)
+    return status
+
+
+def _hand_to_hydra(runner: "Runner", config: DictConfig) -> tuple[int, Exception | None]:
+    """Returns the signal that ended the sweep, or the launcher's or sweeper's own failure."""
+    jobs, heard = runner.jobs, []
 
     def pass_on(number: int, _: Any) -> None:
         if number == signal.SIGINT and number in heard:
@@ -101,32 +127,16 @@ def _run(jobs: Jobs, configs: list[tuple[Point, dict[str, Any]]], again: str) ->
         heard.append(number)
         runner.stop_marker.touch()
 
-    with tempfile.TemporaryDirectory(
-        prefix=".sweep-", dir=folder, ignore_cleanup_errors=True
-    ) as mailbox:
-        runner = Runner(jobs, count, Path(mailbox).absolute())
-        try:
-            with handled_by(raise_stopped if is_local else pass_on), _plugin_messages():
-                hydra_for(words, config, jobs.describe).multirun("config", runner, [])
-        except Stopped as stop:
-            heard.append(stop.number)
-        except Exception as error:
-            if not heard:  # a launcher may lose a worker to the signal
-                raise _explained(error) from error.__cause__
-        outcomes = sorted(runner.outcomes(), key=lambda each: each.name)
-
-    paths = [folder / each.name for each in outcomes]
-    failed = [each for each in outcomes if each.error]
-    summaries = {path: summary for path in paths if (summary := RunFolder(path).summary())}
-    for path in folder.iterdir():
-        with suppress(OSError):  # Hydra makes a folder even for a job that never starts
-            path.rmdir()
-    _report(list(summaries), {each.name: each.error for each in failed}, count or len(paths))
-    stopped = any(summary.status == "stopped" for summary in summaries.values())
-    status = 128 + heard[0] if heard else max((each.status for each in outcomes), default=0)
-    if stopped or status > 128:
-        log.info("The sweep is not complete. To continue:\n  %s", again)
-    return status
+    is_local = str(config.hydra.launcher._target_).endswith(".BasicLauncher")
+    try:
+        with handled_by(raise_stopped if is_local else pass_on), _plugin_messages():
+            hydra_for(jobs.words, config, jobs.describe).multirun("config", runner, [])
+    except Stopped as stop:
+        heard.append(stop.number)
+    except Exception as error:
+        if not heard:  # otherwise the launcher has only lost a worker to the signal
+            return 0, error
+    return heard[0] if heard else 0, None
 
 
 def _hydra_config(
@@ -140,12 +150,6 @@ def _hydra_config(
     if count and (workers := hydra.launcher.get("n_jobs")):
         hydra.launcher.n_jobs = min(count, (os.cpu_count() or 1) if workers == -1 else workers)
     return config
-
-
-def _explained(error: Exception) -> Exception:
-    if not isinstance(error, HydraException | OmegaConfBaseException):
-        return error
-    return ConfigError(f"Hydra cannot run this sweep: {error}")
 
 
 @contextmanager

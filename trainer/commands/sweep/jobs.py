@@ -37,7 +37,7 @@ class Job:
 
     def request(self, config_dirs: Sequence[str]) -> Request:
         """A job always continues its own folder, so a launcher may run it again at any time."""
-        words = [*self.words, f"run_dir={escape(str(self.path.absolute()))}"]
+        words = [*self.words, f"run_dir={escape(str(self.path))}"]
         forks = run_keys(self.words, config_dirs)["resume"] not in (None, "auto")
         if not forks or any(RunFolder(self.path).checkpoints.glob("step-*")):
             words.append("resume=auto")

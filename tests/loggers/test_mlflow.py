@@ -1,0 +1,97 @@
+import json
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+import trainer
+from tests import toys
+from trainer.loggers.mlflow_uploader import Upload
+
+WORDS = [*toys.QUICK, "log.to=[mlflow]", "train.steps=8", "log.every=1", "eval.every=4"]
+
+
+@pytest.fixture(autouse=True)
+def private_mlflow(monkeypatch, in_tmp):
+    for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("DO_NOT_TRACK", "true")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{in_tmp / 'store.db'}")
+
+
+def wait_for_the_upload(folder):
+    toys.wait_until((folder / ".mlflow.lock").exists)
+    with FileLock(folder / ".mlflow.lock", timeout=120):
+        pass
+
+
+def test_one_mlflow_run_holds_every_record_once(in_tmp):
+    from mlflow import MlflowClient
+
+    client, run = MlflowClient(), Path("run")
+    toys.train(run, *WORDS, "train.stop_after=6", "checkpoint.every=2", "checkpoint.keep=9")
+    wait_for_the_upload(run)
+    experiment = client.get_experiment_by_name("trainer").experiment_id
+    assert [each.info.status for each in client.search_runs([experiment])] == ["KILLED"]
+
+    # As after a crash, MLflow has steps that the resumed run takes again.
+    shutil.rmtree(run / "checkpoints" / "step-00000006")
+    moved = run.rename("moved")
+    toys.resume(moved, "checkpoint.keep=1")
+    wait_for_the_upload(moved)
+    (found,) = client.search_runs([experiment])
+    assert found.info.status == "FINISHED"
+    assert json.loads((moved / "mlflow.json").read_text()) == {"run_id": found.info.run_id}
+    assert (found.data.params["optim.lr"], found.data.params["checkpoint.keep"]) == ("0.001", "9")
+    changed = {key: value for key, value in found.data.tags.items() if key.startswith("changed.")}
+    assert changed == {"changed.checkpoint.keep": "1 after step 4"}
+    for key in ("train/loss", "lr", "val/loss"):
+        history = client.get_metric_history(found.info.run_id, key)
+        assert sorted((m.step, m.value) for m in history) == list(toys.records(moved, key).items())
+
+    # A copy is a run of its own. Names that MLflow would refuse must not block the upload.
+    copy = shutil.copytree(moved, in_tmp / "copy")
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "acc@1 (%)": 0.5, "/../x": null}\n{"step": 10, "torn')
+    upload = Upload(copy, in_tmp, {"task.a[0]": "é" * 9000}, 8)
+    list(upload.send_new_records())
+    assert upload.run_id != found.info.run_id
+    assert client.get_run(upload.run_id).data.metrics["acc_1 ___"] == 0.5
+
+
+def test_a_tracker_that_hangs_and_then_goes_down_holds_nothing_up(monkeypatch, capsys):
+    class Server(trainer.Callback):
+        """Takes the uploader's first request at step 2, never answers, and goes away at step 6."""
+
+        def on_step(self, run, loss):
+            if run.step == 2:
+                self.connection, _ = server.accept()
+                assert self.connection.recv(4)
+            if run.step == 6:
+                self.connection.close()
+                server.close()
+
+    monkeypatch.setattr(toys, "Server", Server, raising=False)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(120)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.getsockname()[1]}")
+        summary = toys.train(Path("run"), *WORDS, "callbacks.a._target_=tests.toys.Server")
+    assert summary.status == "finished"
+    err = capsys.readouterr().err
+    assert err.count("MLflow cannot be reached") == 1 and "not up to date" in err
+    wait_for_the_upload(Path("run"))
+
+
+@pytest.mark.parametrize("missing", ["mlflow", "sqlalchemy"])
+def test_a_missing_extra_is_refused_before_anything_is_written(missing, monkeypatch, in_tmp):
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(trainer.TrainerError, match=r"pip install 'steady-trainer\[mlflow\]'"):
+        toys.train(Path("run"), *WORDS)
+    assert not list(in_tmp.iterdir())
