@@ -20,7 +20,7 @@ class Lora:
 
     def __post_init__(self) -> None:
         if importlib.util.find_spec("peft") is None:
-            raise ConfigError("task.lora needs peft: pip install 'steady-trainer[lora]'")
+            raise ConfigError("task.lora needs peft: pip install peft")
 
     def wrap(self, model: Any, task_type: str, whole: list[str], revision: str | None) -> Any:
         """Freezes the model and adds adapters. The modules named in `whole` train in full."""
