@@ -84,9 +84,14 @@ def race(name: str, data: Path, repeats: int, scale: int) -> None:
             step, spread = sum(seconds) / repeats / steps, ""
             ratio = sum(seconds) / sum(each["trainer"]["seconds"] for each in rounds)
         peak = rounds[-1][who]["peak"] / 1e6
-        print(
-            f"| {who} | {step * 1000:.4g} | {work.batch_size / step:,.1f} | {ratio:.2f} | {spread} | {peak:,.0f} |"
-        )
+        cells = [
+            who,
+            f"{step * 1000:.4g}",
+            f"{work.batch_size / step:,.1f}",
+            f"{ratio:.2f}",
+            spread,
+        ]
+        print(f"| {' | '.join(cells)} | {peak:,.0f} |")
     if work.has_lengths:
         with enter("limit", key, data, amp, *counts) as limit:
             best = limit.report()
@@ -128,7 +133,7 @@ def pause(data: Path, repeats: int) -> None:
 
     ours, theirs = measure(repeats)
     print(
-        f"\nA 1 GB checkpoint: pause {ours:.3f} s, torch.save {theirs:.3f} s, ratio {ours / theirs:.2f}"
+        f"\nSaving 1 GB: pause {ours:.3f} s, torch.save {theirs:.3f} s, ratio {ours / theirs:.2f}"
     )
 
 
