@@ -94,6 +94,8 @@ def test_a_live_run_is_told_from_a_killed_one_without_torch_and_without_a_write(
     live, killed = make_run("runs/live", [0.5], "running"), make_run("runs/dead", [0.6], "running")
     with killed.locked(), killed.history.open("a") as file:
         file.write('{"step": 15, "train/loss": 1.0}\n{"step": 20, "tra')
+    saved_at = (killed.path / "summary.json").stat().st_mtime
+    os.utime(killed.history, (saved_at + 30, saved_at + 30))
     code = (
         "import sys; from trainer.cli import execute; execute(['compare', 'runs']);"
         "assert not {'torch', 'transformers', 'matplotlib'} & set(sys.modules)"
@@ -104,7 +106,7 @@ def test_a_live_run_is_told_from_a_killed_one_without_torch_and_without_a_write(
         out = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
         assert toys.snapshot(Path("runs")) == before
     rows = [line.split()[-4:] for line in out.splitlines()[3:5]]
-    assert rows == [["10", "1m15s", "running", "live"], ["15", "1m15s", "killed", "dead"]]
+    assert rows == [["10", "1m15s", "running", "live"], ["15", "1m45s", "killed", "dead"]]
 
 
 def test_settings_that_do_not_fit_go_under_their_row(compare):
@@ -152,6 +154,12 @@ def test_real_runs_without_validation_are_ranked_by_their_training_loss(compare)
     assert lines[0] == "2 runs, by the lowest train/loss."
     assert lines[3].split()[1:3] == ["0.1", f"{low.metrics['train/loss']:.4f}"]
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_runs_are_ranked_by_their_training_loss_until_one_is_evaluated(compare):
+    make_run("a", [], "stopped").history.write_text('{"step": 5, "train/loss": 0.25}\n')
+    lines = compare("a", "--plot", "curves.png")
+    assert "train/loss" in lines[0] and "0.2500" in lines[3]
 
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"status": 3, "step": "x"}'])

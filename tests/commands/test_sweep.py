@@ -203,6 +203,16 @@ def test_odd_paths_can_be_swept_over(capsys):
     ]
 
 
+def test_hydras_sweep_functions_and_lists(capsys):
+    words = ["sched=glob(cos*)", "optim.betas=[0.9,0.99],[0.8,0.9]", "seed=range(1,3)"]
+    assert execute(["-m", *words, "--cfg", "job"]) == 0
+    configs = yaml.safe_load_all(capsys.readouterr().out)
+    found = {(each["sched"]["name"], *each["optim"]["betas"], each["seed"]) for each in configs}
+    assert len(found) == 8 and {each[1:] for each in found} == {
+        (*betas, seed) for betas in ((0.9, 0.99), (0.8, 0.9)) for seed in (1, 2)
+    }
+
+
 @settings(max_examples=40)
 @given(st.lists(st.text("aé1_ =#~.\\$/-", min_size=1).map("v{}v".format), min_size=2, unique=True))
 def test_each_value_comes_back_from_hydra_and_has_a_folder_of_its_own(values):

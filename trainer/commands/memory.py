@@ -46,8 +46,7 @@ def _optimizer_state(training: Training) -> int | None:
         return None
     kept = state.state_dict()["state"]
     return sum(
-        len(same) * _size(kept.get(name_of[same[0]], {}).values())  # type: ignore[index]
-        for same in alike.values()
+        len(same) * _size(kept.get(name_of[same[0]], {}).values()) for same in alike.values()
     )
 
 

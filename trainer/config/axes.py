@@ -50,7 +50,7 @@ class Axis:
     def _of_function(cls, key: str, text: str, loader: ConfigLoader) -> "Axis | None":
         word = f"{key}={text}"
         try:
-            parsed = OverridesParser.create(loader).parse_override(word)
+            (parsed,) = OverridesParser.create(loader).parse_overrides([word])
             if not parsed.is_sweep_override():
                 return None
             if parsed.is_interval_sweep():

@@ -24,8 +24,7 @@ Point = dict[str, str]  # one job's value for each swept key, as Hydra writes it
 # Hydra's settings for what the trainer does itself.
 _REPLACED = {
     "run": "Use run_dir.",
-    "sweep.dir": "Use run_dir.",
-    "sweep.subdir": "Each job's folder is named after its values.",
+    "sweep": "Use run_dir, in which each job's folder is named after its values.",
     "job.config": "Each job's folder is named after its values.",
     "searchpath": "Use --config-dir FOLDER.",
     "job.chdir": "Jobs run in the working directory.",

@@ -60,6 +60,8 @@ class MLflow(Logger):
         self._pass_on_reports()
 
     def close(self, status: str) -> None:
+        if isinstance(sys.exception(), KeyboardInterrupt):  # the second Ctrl-C waits for nothing
+            return
         self._send({"status": status})
         wait = SECONDS_TO_WAIT_WHEN_STOPPED if status == "stopped" else SECONDS_TO_WAIT
         started = time.monotonic()

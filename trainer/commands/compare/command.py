@@ -42,7 +42,7 @@ def _rows(ranking: Ranking) -> Iterator[dict[str, Any]]:
                 "best_step": score.best_step,
                 "last": score.last,
                 "step": run.step,
-                "seconds": run.summary.seconds,
+                "seconds": run.seconds,
                 "error": run.summary.error,
                 **{key: value for key, value in run.summary.metrics.items() if "/" in key},
             }

@@ -50,7 +50,7 @@ def _draw(axes: Any, group: Group, metric: str, n: int) -> Any:
     )
     if len(steps) > MOST_POINTS:
         table = np.ma.array([part.mean(1) for part in np.array_split(table, MOST_POINTS, 1)]).T
-    x, mean, low, high = table.astype(float).filled(np.nan)
+    x, mean, low, high = np.ma.filled(table.astype(float), np.nan)
     # A curve of one point would draw no line.
     marker = "o" if np.isfinite(mean).sum() <= 3 else ""
     style = {"color": f"C{n % 10}", "zorder": 100 - n}

@@ -84,7 +84,8 @@ def _choose_metric(runs: list[Run], metric: str | None, mode: str | None) -> tup
     monitors = [run.summary.monitor for run in runs if run.summary.monitor]
     counts = Counter((each["metric"], each["mode"]) for each in monitors).most_common()
     if metric is None:
-        metric = counts[0][0][0] if counts else "train/loss"
+        is_evaluated = any(key.startswith("val/") for run in runs for key in run.summary.metrics)
+        metric = counts[0][0][0] if counts and is_evaluated else "train/loss"
     else:
         known = sorted({key for run in runs for each in run.records for key in each} - {"step"})
         if metric not in known and (metric := f"val/{metric}") not in known:

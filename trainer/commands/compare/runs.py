@@ -42,6 +42,14 @@ class Run:
         ahead = self.summary.status == "running" and self.records
         return max(self.summary.step, self.records[-1]["step"] if ahead else 0)
 
+    @property
+    def seconds(self) -> float:
+        ahead = 0.0
+        if self.step > self.summary.step:
+            files = self.folder.history, self.folder.path / "summary.json"
+            ahead = files[0].stat().st_mtime - files[1].stat().st_mtime
+        return round(self.summary.seconds + max(0.0, ahead), 3)
+
     def curve(self, metric: str) -> Curve:
         """The metric by step, with NaN where it was not finite."""
         found = [(each["step"], each[metric]) for each in self.records if metric in each]

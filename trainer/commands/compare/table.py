@@ -83,7 +83,7 @@ def _result_columns(groups: list[Group]) -> Columns:
         "best": [_mean_and_spread(group.values("best")) for group in groups],
         "last": [_mean(group.values("last")) for group in groups],
         "step": [_span([run.step for run in group.runs]) for group in groups],
-        "time": [duration(statistics.fmean(r.summary.seconds for r in g.runs)) for g in groups],
+        "time": [duration(statistics.fmean(r.seconds for r in g.runs)) for g in groups],
         "status": [_statuses(group) for group in groups],
     }
     if set(columns["n"]) == {"1"}:
