@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from rich.cells import cell_len
 
 import trainer
@@ -160,6 +161,18 @@ def test_runs_are_ranked_by_their_training_loss_until_one_is_evaluated(compare):
     make_run("a", [], "stopped").history.write_text('{"step": 5, "train/loss": 0.25}\n')
     lines = compare("a", "--plot", "curves.png")
     assert "train/loss" in lines[0] and "0.2500" in lines[3]
+
+
+def test_the_plot_has_room_for_the_best_run_whatever_the_others_do(compare, monkeypatch):
+    limits = []
+    monkeypatch.setattr(Figure, "savefig", lambda self, _: limits.append(self.axes[0].get_ylim()))
+    for n, value in enumerate([0.9, 0.01, 0.01]):
+        make_run(f"accuracy/{n}", [value / 2, value], metric="val/accuracy", mode="max", lr=n)
+    for n, value in enumerate([0.9, 1e20, 1e30]):
+        make_run(f"loss/{n}", [1.0, value], lr=n)
+    for name in ("accuracy", "loss"):
+        compare(name, "--plot", "curves.png")
+    assert [low < 0.9 < high < 2 for low, high in limits] == [True, True]
 
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"status": 3, "step": "x"}'])

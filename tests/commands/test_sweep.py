@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import os
@@ -24,6 +25,14 @@ pytestmark = pytest.mark.usefixtures("in_tmp")
 
 TOY = [*toys.TOY, *toys.QUICK, "train.steps=4", "eval.every=null"]
 LOADER = ConfigFiles().loader
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A sweep collects garbage after each job, which is slow with all that the tests import."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def sweep(*words, folder="sweep"):

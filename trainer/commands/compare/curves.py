@@ -1,6 +1,6 @@
 """The runs' curves on top of each other: the ranking's metric, and the training loss."""
 
-import statistics
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from trainer.commands.plots import label, picture, whole_steps
 
 MOST_CURVES = 20
 MOST_POINTS = 400  # of a curve; neighbours beyond that are averaged
+LOGARITHMIC, OFF_THE_CHART = 10, 1000  # times the largest value of the best runs
 
 
 def plot_curves(ranking: Ranking, path: Path) -> None:
@@ -24,7 +25,7 @@ def plot_curves(ranking: Ranking, path: Path) -> None:
             figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
         ):
             lines = [_draw(axes, group, metric, n) for n, group in enumerate(groups)]
-            _leave_out_explosions(axes, groups, metric)
+            _fit_scale(axes, groups, metric)
             axes.set_title(label(shown(metric)))
             whole_steps(axes)
         notes = ["lines: mean over seeds; bands: range"] * any(len(g.runs) > 1 for g in groups)
@@ -58,15 +59,21 @@ def _draw(axes: Any, group: Group, metric: str, n: int) -> Any:
     return axes.plot(x, mean, marker=marker, linestyle="-" if n < 10 else "--", **style)[0]
 
 
-def _leave_out_explosions(axes: Any, groups: list[Group], metric: str) -> None:
-    """One run that diverges would otherwise flatten all the others."""
-    curves = [[v for _, v in run.curve(metric) if v == v] for g in groups for run in g.runs]
-    if not (curves := [curve for curve in curves if curve]):
+def _fit_scale(axes: Any, groups: list[Group], metric: str) -> None:
+    """Keeps runs that explode from flattening the curve of the best."""
+    values = [
+        [value for run in group.runs for _, value in run.curve(metric) if math.isfinite(value)]
+        for group in groups
+    ]
+    usual = max(map(abs, values[0]), default=0)
+    kept = [value for each in values for value in each if value <= OFF_THE_CHART * usual]
+    if not usual or not kept:
         return
-    low = min(map(min, curves))
-    usual = statistics.median_low(max(curve) for curve in curves)
-    limit = usual + 2 * max(usual - low, abs(usual))
-    if max(map(max, curves)) > limit > low:
-        high = max(value for curve in curves for value in curve if value <= limit)
-        margin = 0.08 * (high - low) or 1
+    low, high = min(kept), max(kept)
+    if high > LOGARITHMIC * usual and low > 0:
+        axes.set(yscale="log", ylim=(low / 1.3, high * 1.3))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    elif len(kept) < sum(map(len, values)):
+        margin = 0.05 * (high - low or usual)
         axes.set_ylim(low - margin, high + margin)
