@@ -1,6 +1,6 @@
 """The processes of one run, and how they agree. With one process, every call is trivial."""
 
-import atexit
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
 from trainer.launchers import Place, launched_place
 from trainer.precision import choose_device
+from trainer.rendezvous import connect
 from trainer.settings import Config, Parallel
 
 T = TypeVar("T")
@@ -120,9 +121,16 @@ def join(config: Config) -> Iterator[World]:
         return
     device = choose_device(config.device, place.local_rank)
     if not dist.is_initialized():
-        _connect(place, device)
+        connect(place, device)
     control, patient = (dist.new_group(backend="gloo", timeout=limit) for limit in (None, PATIENCE))
-    yield World(device, place.rank, place.size, control, patient)
+    try:
+        yield World(device, place.rank, place.size, control, patient)
+    except RuntimeError as error:
+        if not re.search(r"gloo.*Connection (closed|reset) by peer", str(error)):
+            raise
+        raise TrainingFailed(
+            f"Process {place.rank} lost touch with another, whose own output has the cause."
+        ) from error
     # Not after a failure, which must be reported before the others find their connections cut.
     for group in (control, patient):
         dist.destroy_process_group(group)
@@ -139,28 +147,3 @@ def _check_count(parallel: Parallel, size: int) -> None:
             f"parallel.nproc is {parallel.nproc}, but the launcher started {size}. "
             "Add parallel.nproc=null to leave the number to the launcher, or use no launcher."
         )
-
-
-def _connect(place: Place, device: torch.device) -> None:
-    """Sets up the default group, and keeps it for any further runs in this process."""
-    if place.threads:
-        torch.set_num_threads(place.threads)
-    try:
-        store, _, _ = next(dist.rendezvous(place.rendezvous, place.rank, place.size))
-    except ValueError as error:
-        raise ConfigError(
-            f"RANK and WORLD_SIZE are set, but not where to meet. {error}. "
-            "Set MASTER_ADDR and MASTER_PORT too, or use torchrun."
-        ) from None
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=store,
-        rank=place.rank,
-        world_size=place.size,
-    )
-    atexit.register(_disconnect)
-
-
-def _disconnect() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

@@ -4,13 +4,16 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 import traceback
+from functools import partial
 from multiprocessing.connection import wait
 
 import cloudpickle
 
-import trainer
 from tests.toys import TOY
+from trainer.commands.launch import launch
+from trainer.config.request import Request
 from trainer.launchers import RENDEZVOUS
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -25,7 +28,10 @@ _forks.set_forkserver_preload(
         "trainer.tasks.classify",
         "peft",
         "sklearn.metrics",
+        "pytest",
         "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.run",
         "transformers.optimization",
         *(f"transformers.models.{m}.modeling_{m}" for m in ("bert", "gpt2", "llama", "t5")),
     ]
@@ -76,9 +82,11 @@ def _serve(work, variables, pipe):
 
 
 def run(layout, words, task=None):
-    """`trainer.run` in a layout such as "fsdp3". Gives the main process's summary."""
-    words = [*map(str, words), f"parallel={layout[:-1]}"]
-    return in_group(int(layout[-1]), lambda: trainer.run(words, task))[0]
+    """Trains in a layout such as "fsdp3", and gives the main process's summary."""
+    # Composed here, where Hydra's caches are warm.
+    request = Request.read([*map(str, words), f"parallel={layout[:-1]}"])
+    work = partial(launch, request, time.time(), task)
+    return (work() if layout == "single1" else in_group(int(layout[-1]), work)[0]).summary
 
 
 def train(layout, folder, *words):

@@ -9,8 +9,9 @@ from torch.distributed.run import main
 
 def store_on_loopback(port):
     """torch would listen on every interface, but it reuses this server while it exists."""
-    listener = socket.create_server(("127.0.0.1", port)).detach()
-    options = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": listener}
+    listener = socket.create_server(("127.0.0.1", port))
+    port, descriptor = listener.getsockname()[1], listener.detach()
+    options = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": descriptor}
     return TCPStore("127.0.0.1", port, is_master=True, **options)
 
 

@@ -13,7 +13,6 @@ import psutil
 import pytest
 import torch
 
-import trainer
 from tests import toys
 from tests.distributed.group import LOOPBACK
 from tests.distributed.oddities import callback
@@ -22,8 +21,8 @@ from tests.toys import (
     ROOT,
     TOY,
     Tagging,
+    assert_same_run,
     assert_same_weights,
-    records,
     saved_steps,
     start,
     wait_until,
@@ -42,6 +41,14 @@ def pids(tmp_path):
     yield folder
     assert len(list(folder.iterdir())) >= 2
     wait_until(lambda: not alive(folder), seconds=10)
+
+
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    """Undisturbed runs by their number of processes, from one sweep."""
+    folder = tmp_path_factory.mktemp("sweep")
+    assert execute(["-m", *TOY, *SHORT, "parallel.nproc=1,2", f"run_dir={folder}"]) == 0
+    return {count: folder / f"parallel.nproc={count}" for count in (1, 2)}
 
 
 def alive(folder):
@@ -174,16 +181,14 @@ def test_a_signal_before_there_is_anything_to_save_is_the_caller_s(tmp_path):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_two_nodes_heal_themselves_after_a_kill(tmp_path, pids):
-    from tests.distributed.group import train
-
+def test_two_nodes_heal_themselves_after_a_kill(tmp_path, pids, calm):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    words = [*SHORT, "task.dropout=0.2", "checkpoint.every=1"]
+    words = [*SHORT, "checkpoint.every=1"]
     trouble = callback("Trouble", what="SIGKILL", step=4, pids=pids, once=tmp_path / "killed")
     torchrun = [sys.executable, "-m", "tests.distributed.loopback", str(port), "--nnodes=2"]
     job = [
-        "--max-restarts=3",
+        "--max-restarts=1",
         "-m",
         "trainer",
         *TOY,
@@ -195,17 +200,15 @@ def test_two_nodes_heal_themselves_after_a_kill(tmp_path, pids):
     options = {"cwd": tmp_path, "env": os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}}
     nodes = [subprocess.Popen([*torchrun, f"--node-rank={n}", *job], **options) for n in (0, 1)]
     try:
-        assert [node.wait(240) for node in nodes] == [0, 0]
+        assert [node.wait(180) for node in nodes] == [0, 0]
     finally:
         for node in nodes:
             node.terminate()
     assert "Resuming from" in (tmp_path / "run/train.log").read_text()
-    train("ddp2", tmp_path / "calm", *words)
-    assert_same_weights(tmp_path / "calm", tmp_path / "run")
-    assert records(tmp_path / "calm") == records(tmp_path / "run")
+    assert_same_run(calm[2], tmp_path / "run")
 
 
-def test_a_preempted_submitit_job_saves_is_requeued_and_resumes(tmp_path, pids, monkeypatch):
+def test_a_preempted_submitit_job_saves_is_requeued_and_resumes(tmp_path, pids, calm, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     trouble = callback("Trouble", what="preempt", rank=0, pids=pids)
     launcher = ["-m", "hydra/launcher=submitit_local"]
@@ -213,15 +216,12 @@ def test_a_preempted_submitit_job_saves_is_requeued_and_resumes(tmp_path, pids, 
     (job,) = (path.parent for path in tmp_path.glob("sweep/*/summary.json"))
     assert "step-00000003" in (job / "train.log").read_text().partition("Resuming from")[2]
     assert len(list(pids.iterdir())) == 4
-    toys.train(tmp_path / "calm", *SHORT)
-    assert_same_weights(tmp_path / "calm", job, 1e-5)
+    assert_same_run(calm[2], job)
 
 
-def test_a_sweep_over_the_number_of_processes(tmp_path):
-    assert execute(["-m", *TOY, *SHORT, "parallel.nproc=1,2", f"run_dir={tmp_path}"]) == 0
-    one, two = (tmp_path / f"parallel.nproc={count}" for count in (1, 2))
-    assert "ddp over 2 processes" in (two / "train.log").read_text()
-    assert_same_weights(one, two, 1e-5)
+def test_a_sweep_over_the_number_of_processes(calm):
+    assert "ddp over 2 processes" in (calm[2] / "train.log").read_text()
+    assert_same_weights(calm[1], calm[2], 1e-5)
 
 
 def test_submitit_s_local_tasks_are_refused(tmp_path, capsys):

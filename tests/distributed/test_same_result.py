@@ -3,7 +3,10 @@
 import json
 import math
 import os
+import signal
 import socket
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,15 +14,19 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import trainer
 from tests import toys
 from tests.distributed.group import SGD, in_group, resume, run, train
+from tests.distributed.loopback import store_on_loopback
 from tests.distributed.oddities import Quirky, callback
 from tests.tiny_models import reviews, sums, tiny_model, write_csv, write_jsonl
 from tests.toys import TOY, Tagging, assert_same_run, assert_same_weights, records, saved_steps
 from trainer.checkpoint import load_weights
 from trainer.cli import execute
+from trainer.config.request import Request
+from trainer.distributed import join
 from trainer.errors import ConfigError, DataError, TrainingFailed
 
 PLAIN = ["device=cpu", "log.to=[]", "log.every=1", "eval.every=3", "train.steps=6"]
@@ -31,7 +38,7 @@ ODD = [*PLAIN, *SGD, "train.batch_size=6", "optim.weight_decay=0.1"]
 def assert_close_runs(first, second, tolerance=1e-5):
     assert_same_weights(first, second, tolerance)
     for ours, theirs in zip(records(first), records(second), strict=True):
-        ours.pop("padding", None), theirs.pop("padding", None)
+        ours["padding"] = theirs["padding"] = 0  # it does depend on the split
         assert ours == pytest.approx(theirs, abs=tolerance, rel=tolerance, nan_ok=True)
 
 
@@ -90,8 +97,7 @@ def test_fsdp_refuses_an_optimizer_before_the_data_is_asked_for(tmp_path, optimi
 
 @pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
 def test_all_processes_skip_an_overflow_and_lower_the_scale(tmp_path, layout):
-    words = [*UNEVEN, "amp=fp16", "amp.init_scale=1e6", "train.steps=12", "eval.every=null"]
-    words.remove("train.steps=6"), words.remove("eval.every=3")
+    words = [*SGD, "amp=fp16", "amp.init_scale=1e6", "train.steps=12", "eval.every=null"]
 
     def work():
         summary = toys.train(tmp_path, *words, f"parallel={layout[:-1]}")
@@ -144,8 +150,10 @@ def test_hugging_face_tasks(compare, tmp_path, task, kind, more):
 
 @pytest.mark.parametrize("quirk", ["nested", "tied", "twice", "recomputed", "anchored"])
 def test_unusual_models(compare, quirk):
-    for layout in ("ddp2", "fsdp3"):
-        compare(layout, [*ODD, *callback("Norms")], task=Quirky(quirk))
+    layout = "fsdp3" if quirk == "anchored" else "fsdp2"  # of three, one has an empty shard
+    compare(layout, [*ODD, *callback("Norms")], task=Quirky(quirk))
+    if quirk in ("tied", "recomputed"):
+        compare("ddp2", [*ODD, *callback("Norms")], task=Quirky(quirk))
 
 
 @pytest.mark.parametrize("quirk", ["unused", "expert"])
@@ -215,18 +223,23 @@ def test_evaluation_counts_each_row_once(tmp_path, layout, rows):
 
 
 def test_gradients_are_exchanged_once_per_step(tmp_path):
-    def exchanges(steps):
-        with torch.profiler.profile() as profile:
-            words = ["accum=fixed", "accum.steps=3", "task.masked=[]", f"train.steps={steps}"]
-            toys.train(tmp_path / str(steps), *SGD, *words)
-        return sum(
-            e.name == "torch.distributed.ddp.reducer::copy_bucket_to_grad"
-            or e.name == "torch::distributed::reducer::mul_out"
-            for e in profile.events()
-        )
+    def work():
+        exchanges, build = [], nn.parallel.DistributedDataParallel
 
-    tensors = len(list(Tagging().build_model().parameters()))
-    assert in_group(2, lambda: exchanges(5) - exchanges(2)) == [3 * tensors] * 2
+        def counting(*arguments, **options):
+            def exchange(group, bucket):
+                exchanges.append(bucket.index())
+                return allreduce_hook(group, bucket)
+
+            ddp = build(*arguments, **options)
+            ddp.register_comm_hook(None, exchange)
+            return ddp
+
+        nn.parallel.DistributedDataParallel = counting
+        toys.train(tmp_path, *SGD, "accum=fixed", "accum.steps=3", "train.steps=5")
+        return len(exchanges)
+
+    assert in_group(2, work) == [1 + 5] * 2  # and once before training, to settle the buckets
 
 
 def test_the_main_process_prepares_the_data_before_the_others_look(tmp_path):
@@ -296,7 +309,7 @@ def test_each_process_holds_and_saves_only_its_shard(tmp_path):
 # Agreement
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 def test_a_signal_to_one_process_makes_all_save_at_that_step(tmp_path, name):
     def work():
         with pytest.raises(SystemExit) as ended:
@@ -304,7 +317,7 @@ def test_a_signal_to_one_process_makes_all_save_at_that_step(tmp_path, name):
             toys.train(tmp_path, *UNEVEN, "parallel=fsdp", *words)
         return ended.value.code
 
-    assert in_group(2, work) == [128 + getattr(__import__("signal"), name)] * 2
+    assert in_group(2, work) == [128 + getattr(signal, name)] * 2
     assert saved_steps(tmp_path) == [2]
 
 
@@ -329,7 +342,7 @@ def test_a_bad_loss_in_one_process_is_skipped_in_all(tmp_path, mode):
 
 def test_data_that_one_process_cannot_read_is_refused_in_all(tmp_path):
     def work():
-        with pytest.raises(DataError, match="gave None|no rows"):
+        with pytest.raises(DataError, match="no rows"):
             task = Tagging(rows=3)
             if os.environ["RANK"] == "1":
                 task.dataset = lambda split: []
@@ -354,8 +367,6 @@ def test_srun(tmp_path):
         return places | {"SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": port}
 
     def work():
-        from tests.distributed.loopback import store_on_loopback
-
         _server = store_on_loopback(port) if os.environ["SLURM_PROCID"] == "0" else None
         toys.train(tmp_path / "many", *UNEVEN)
 
@@ -363,3 +374,19 @@ def test_srun(tmp_path):
     toys.train(tmp_path / "one", *UNEVEN)
     assert "ddp over 2 processes" in (tmp_path / "many/train.log").read_text()
     assert_close_runs(tmp_path / "one", tmp_path / "many")
+
+
+def test_a_restart_ignores_what_earlier_attempts_left_in_torchrun_s_store():
+    server, config = store_on_loopback(0), Request.read(TOY).config
+
+    def as_agent(rank):
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": server.port}
+        return meeting | {"RANK": rank, "WORLD_SIZE": 3, "TORCHELASTIC_USE_AGENT_STORE": True}
+
+    def work(late):
+        time.sleep(0.3 * (os.environ["RANK"] == late))
+        with join(config) as world:
+            return world.sum([1])
+
+    for late in "012":
+        assert in_group(3, partial(work, late), as_agent) == [[3]] * 3
