@@ -68,6 +68,14 @@ AS_PEOPLE_SAVE_IT = {
     "title.csv": 'Reviews, "May\nexported today\n\n' + table(),
     "names.csv": table(header=(" Text ", "LABEL")),
     "other-columns.csv": table([[b, 1, a] for a, b in ROWS], ("label", "id", "text")),
+    **{
+        f"wrapped-names.{kind}": table(
+            [["", *row, ""] for row in ROWS],
+            ("Ticket\nid", "text", "label", "Notes\n"),
+            delimiter=mark,
+        )
+        for kind, mark in (("csv", ","), ("tsv", "\t"))
+    },
     "trailing-separator.csv": table([[*row, ""] for row in ROWS]),
     "joined.csv": table(ROWS[:2]) + table(ROWS[2:]),
     "decomposed.csv": table().replace("é", "e\u0301"),
@@ -267,3 +275,44 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
 )
 def test_numbers_are_read_by_their_decimal_mark(text, with_point, with_comma):
     assert (number_of(text, "."), number_of(text, ",")) == (with_point, with_comma)
+
+
+def test_a_header_of_two_lines_is_no_title(tmp_path):
+    asked = request()
+    read(saved(tmp_path, "a.csv", AS_PEOPLE_SAVE_IT["wrapped-names.csv"]), asked)
+    assert asked.notes == []
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.xlsx"])
+def test_prediction_says_when_a_blank_row_shifts_the_answers(tmp_path, name):
+    for lines, is_shifted in ((["a", "", "b"], True), (["a", "b", ""], False)):
+        if name == "a.xlsx":
+            path = workbook(tmp_path / name, data=[[line or None] for line in ["text", *lines]])
+        else:
+            path = saved(tmp_path, name, "text\n" * (name == "a.csv") + "\n".join(lines) + "\n")
+        asked = request("text", other_columns=True)
+        assert read(path, asked) == [["a"], ["b"]]
+        assert any("blank rows get no answer" in note for note in asked.notes) == is_shifted
+
+
+def test_an_empty_cell_of_a_single_column_is_a_row(tmp_path):
+    rows = [["a"], [""], ["b"]]
+    assert read(saved(tmp_path, "a.csv", table(rows, ["text"])), request("text")) == rows
+
+
+def test_lines_to_predict_are_split_only_if_they_all_fit_the_runs_columns(tmp_path):
+    asked = request("text", header=["text", "label"], other_columns=True)
+    lines = ["well, so good", "quite bad"]
+    assert read(saved(tmp_path, "a.txt", "\n".join(lines)), asked) == [[line] for line in lines]
+    table_as_text = saved(tmp_path, "b.txt", "".join(f"{line};x\n" for line in lines))
+    assert read(table_as_text, asked) == [[line] for line in lines]
+    assert asked.notes == [
+        f"{table_as_text}: taken to have no header, and the columns 'text', 'label'"
+    ]
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "lines.jsonl"])
+def test_given_names_that_go_unused_are_noted(tmp_path, name):
+    asked = request(header=["label", "text"])
+    assert read(saved(tmp_path, name, AS_PEOPLE_SAVE_IT[name]), asked) == ROWS
+    assert "task.columns does not apply" in asked.notes[0]

@@ -49,27 +49,36 @@ def read_delimited(path: Path, request: Request, usual_separator: str) -> Iterat
     separators = usual_separator + SEPARATORS.replace(usual_separator, "")
     separator, header = _layout(head, separators, request)
     first, width = header[0], len(header[1])
+    # The line on which the header starts, which is earlier if a name has a line break in it.
+    top = 1 + [number for number, _ in _loosely(head, separator)].index(first) if first else 0
     if width == 1:
         # No separator is in use, so one that appears in the text must not be taken for it.
         fitting = (s for s in separators if _first_fault(path, Dialect(s), first, 1) == math.inf)
         dialect = Dialect(next(fitting, separator))
     elif separator == "\t":
-        dialect = Dialect("\t", quoted=_tabs_are_quoted(path, first, width))
+        dialect = Dialect("\t", quoted=top < first or _tabs_are_quoted(path, first, width))
     else:
         line = head[first - 1] if first else next(line for line in head if line.strip())
         dialect = Dialect(separator, spaced=line.count(separator + " ") >= width - 1)
 
     origin = Origin(str(path), has_semicolons=dialect.separator == ";")
     advice = f"Correct the row; a cell that holds {separator!r} or a line break needs quotes."
-    if first > 1 and any(line.strip() for line in head[: first - 1]):
+    if top > 1 and any(line.strip() for line in head[: top - 1]):
         request.note(f"{origin.at(first)} is the header; skipped what is above it")
     yield from grid_rows(_records(path, dialect, first), header, origin, request, advice)
 
 
-def has_header(path: Path, request: Request) -> bool:
-    """Whether a file's first line names the columns, which tells a table from plain text."""
-    head = list(islice(lines(path), 1))
-    return any(find_header(_loosely(head, separator), request) for separator in SEPARATORS)
+def looks_like_table(path: Path, request: Request) -> bool:
+    """Whether the first line names the columns, or the first lines all fit task.columns."""
+    head = list(islice(lines(path), LINES_SEARCHED_FOR_HEADER))
+    width = len(request.header or ())
+    for separator in SEPARATORS:
+        if find_header(_loosely(head[:1], separator), request):
+            return True
+        dialects = (Dialect(separator), Dialect(separator, quoted=False)) if width else ()
+        if any(_first_fault(path, each, 0, width) > len(head) for each in dialects):
+            return True
+    return False
 
 
 def lines(path: Path) -> Iterator[str]:
@@ -82,7 +91,6 @@ def lines(path: Path) -> Iterator[str]:
 
 def _layout(head: list[str], separators: str, request: Request) -> tuple[str, Record]:
     """The separator and the header."""
-    _allow_long_cells()
     grids = {separator: _loosely(head, separator) for separator in separators}
     headers = {s: found for s, grid in grids.items() if (found := find_header(grid, request))}
     if headers:
@@ -101,10 +109,21 @@ def _layout(head: list[str], separators: str, request: Request) -> tuple[str, Re
 
 
 def _loosely(head: list[str], separator: str) -> list[Record]:
-    """Each line on its own, so that a stray quote mark in a title cannot hide the header."""
+    """A record from each line on, so that a stray quote mark in a title cannot hide the header.
+
+    One with a line break in a cell has the number of its last line.
+    """
     _allow_long_cells()
-    parsed = (next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in head)
-    return list(enumerate(parsed, start=1))
+    records = []
+    for start, line in enumerate(head):
+        reader = csv.reader(head[start:], delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            cells = next(reader)
+            records.append((start + reader.line_num, cells))
+        except csv.Error:
+            alone = csv.reader([line], delimiter=separator, skipinitialspace=True)
+            records.append((start + 1, next(alone)))
+    return records
 
 
 def _records(path: Path, dialect: Dialect, skip: int) -> Iterator[Record]:

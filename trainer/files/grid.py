@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from trainer.errors import DataError
-from trainer.files.rows import Origin, Request, Row, fold, listed
+from trainer.files.rows import Origin, Request, Row, counted, fold, listed
 
 # A line's or row's number in its file, and its cells.
 Record = tuple[int, list[Any]]
@@ -63,11 +63,8 @@ def grid_rows(
     keys = _distinct(names)
     named = max(index for index, name in enumerate(names) if name) + 1
     widths: set[int] = set()
-    for number, cells in records:
-        if number <= header_number or is_blank(cells):
-            if number < header_number and not is_blank(cells):
-                request.note(f"{origin.at(header_number)} is the header; skipped what is above it")
-            continue
+    _note_source_of_names(header, origin, request)
+    for number, cells in _filled_rows(records, header, origin, request):
         # Some programs end each row with a separator. An extra cell in only some rows is a slip.
         if not widths:
             widths = {*range(named, len(names) + 1)}
@@ -75,7 +72,7 @@ def grid_rows(
                 widths.add(len(cells))
         if len(cells) not in widths or not is_blank(cells[len(names) :]):
             raise DataError(
-                f"{origin.at(number)}: the row has {len(cells)} cell{'s' * (len(cells) != 1)}, but "
+                f"{origin.at(number)}: the row has {counted(len(cells), 'cell')}, but "
                 f"there are {named} columns ({listed(names[:named], 8)}). {advice}"
             )
         values = [cells[position] for position in positions]
@@ -87,6 +84,32 @@ def grid_rows(
             kept = zip(keys, names, cells, strict=False)
             by_name = {key: cell for key, name, cell in kept if name or cell not in ("", None)}
         yield Row(origin, number, values, by_name)
+
+
+def _note_source_of_names(header: Record, origin: Origin, request: Request) -> None:
+    number, names = header
+    if number and [*map(fold, names)] != [*map(fold, request.header or ())]:
+        request.note_own_names(origin.name)
+    elif not number and request.other_columns:  # the names come from the run, perhaps forgotten
+        request.note(f"{origin.name}: taken to have no header, and the columns {listed(names)}")
+
+
+def _filled_rows(
+    records: Iterable[Record], header: Record, origin: Origin, request: Request
+) -> Iterator[Record]:
+    header_number, names = header
+    follows_blank = False
+    for number, cells in records:
+        # In a file of one column, "" is how a row with an empty cell differs from a blank line.
+        blank = is_blank(cells) and not (len(names) == 1 and cells == [""])
+        if number < header_number and not blank:
+            request.note(f"{origin.at(header_number)} is the header; skipped what is above it")
+        elif number > header_number:
+            if not blank:
+                if follows_blank:
+                    request.note_gap(origin)
+                yield number, cells
+            follows_blank = blank
 
 
 def _repeats_header(cells: list[Any], names: list[str]) -> bool:

@@ -17,8 +17,12 @@ LAST_LINE_END = re.compile(r".*\n(?=\S)", re.DOTALL)
 def read_plain(path: Path, request: Request) -> Iterator[Row]:
     origin, name = Origin(str(path)), request.columns[0].name
     if not request.documents:
+        previous = 0
         for number, line in enumerate(lines(path), start=1):
             if text := line.strip():
+                if number > previous + 1:
+                    request.note_gap(origin)
+                previous = number
                 yield Row(origin, number, [text], {name: text})
         return
 

@@ -59,6 +59,15 @@ class Request:
         if text not in self.notes:
             self.notes.append(text)
 
+    def note_gap(self, origin: Origin) -> None:
+        """Answers that are pasted beside the file would be out of line below a blank row."""
+        if self.other_columns:
+            self.note(f"{origin.name}: blank rows get no answer, so the rows below them move up")
+
+    def note_own_names(self, name: str) -> None:
+        if self.header:
+            self.note(f"{name} names its own columns, so task.columns does not apply to it")
+
     def is_met_by(self, names: Sequence[str]) -> bool:
         found = {fold(name) for name in names if len(name) < 1000}
         return all(fold(column.name) in found for column in self.columns)
@@ -99,6 +108,10 @@ def shown(value: Any) -> str:
 def listed(values: Sequence[Any], most: int = 20) -> str:
     more = f" and {len(values) - most:,} more" if len(values) > most else ""
     return (", ".join(shown(value) for value in values[:most]) or "none") + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def too_long(place: str) -> DataError:

@@ -8,7 +8,7 @@ from typing import Any
 from trainer.errors import DataError
 from trainer.files import hub
 from trainer.files.arrow import read_dataset, read_parquet
-from trainer.files.delimited import has_header, read_delimited
+from trainer.files.delimited import looks_like_table, read_delimited
 from trainer.files.json_rows import read_json
 from trainer.files.paths import checksum, find_files
 from trainer.files.plain import read_plain
@@ -67,12 +67,15 @@ class Table:
         for path, kind in zip(self.files, self.formats, strict=True):
             yield from _not_empty(_read(path, kind, request), str(path), request, len(self.files))
         for name, dataset in self.datasets.items():
+            request.note_own_names(name)
             yield from _not_empty(read_dataset(dataset, name, request), name, request, 1)
 
 
 def _read(path: Path, kind: str, request: Request) -> Iterator[Row]:
     if kind == "text":
         kind = _format_of_text(path, request)
+    if kind in ("json", "parquet"):
+        request.note_own_names(str(path))
     match kind:
         case "csv" | "tsv":
             return read_delimited(path, request, "," if kind == "csv" else "\t")
@@ -92,7 +95,7 @@ def _format_of_text(path: Path, request: Request) -> str:
     with open_text(path) as file:
         if "".join(file.read(100).split()).startswith(('{"', '[{"')):
             return "json"
-    is_table = len(request.columns) > 1 or request.header or has_header(path, request)
+    is_table = len(request.columns) > 1 or looks_like_table(path, request)
     return "tsv" if is_table else "text"
 
 

@@ -49,12 +49,7 @@ def read_workbook(path: Path, request: Request) -> Iterator[Row]:
 
 
 def _rows(sheets: list[Any], path: Path, request: Request) -> Iterator[Row]:
-    heads = {
-        sheet: head
-        for sheet in sheets
-        if sheet.sheet_state == "visible"
-        and (head := list(islice(_records(sheet), LINES_SEARCHED_FOR_HEADER)))
-    }
+    heads = {s: head for s in sheets if s.sheet_state == "visible" and (head := _head(s))}
     if not heads:
         return
     headers = {sheet: found for sheet in heads if (found := find_header(heads[sheet], request))}
@@ -81,8 +76,12 @@ def _rows(sheets: list[Any], path: Path, request: Request) -> Iterator[Row]:
         yield row
 
 
+def _head(sheet: Any) -> list[Record]:
+    filled = (record for record in _records(sheet) if not is_blank(record[1]))
+    return list(islice(filled, LINES_SEARCHED_FOR_HEADER))
+
+
 def _records(sheet: Any) -> Iterator[Record]:
     sheet.reset_dimensions()  # some programs write wrong ones, which would cut rows off
     for number, cells in enumerate(sheet.iter_rows(values_only=True), start=1):
-        if not is_blank(cells):
-            yield number, [CARRIAGE_RETURN.sub("\n", c) if isinstance(c, str) else c for c in cells]
+        yield number, [CARRIAGE_RETURN.sub("\n", c) if isinstance(c, str) else c for c in cells]
