@@ -1,6 +1,7 @@
 """Trains a model to continue text, to answer a prompt, or to take its turn in a chat."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -8,87 +9,62 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.arguments import Count, Fraction, Positive
 from trainer.errors import ConfigError, DataError
 from trainer.files.cells import text_of
 from trainer.files.plain import pieces
 from trainer.files.rows import Column, MissingColumn, Request, Row
-from trainer.tasks.hf.base import Files
+from trainer.files.table import Table
 from trainer.tasks.hf.chat import Chat, closing_ids, read_chat, render, tokenise_chat
+from trainer.tasks.hf.encoding import clip
 from trainer.tasks.hf.generating import Generating
+from trainer.tasks.hf.predicting import report_truncation
 from trainer.tasks.hf.token_loss import IGNORED, loss_at, same
 from trainer.tasks.hf.tokens import TokenRow, TokenRows, Tokens, mask_of, pad
 
 
+@dataclass(eq=False, kw_only=True)
 class CausalLM(Generating):
     """Reads `text` (packed into blocks), `prompt` and `response`, or `messages`."""
 
     model_kind = "CausalLM"
-    peft_kind = "CAUSAL_LM"
     default_max_length = 1024
 
-    def __init__(
-        self,
-        model: str,
-        train: Files,
-        val: Files | None = None,
-        val_fraction: Fraction | None = None,
-        text: str | None = None,
-        prompt: str | None = None,
-        response: str | None = None,
-        separator: str | None = None,
-        messages: str | None = None,
-        columns: list[str] | None = None,
-        max_length: Count | None = None,
-        revision: str | None = None,
-        lora: Count | None = None,
-        lora_alpha: Positive | None = None,
-        lora_dropout: Fraction | None = None,
-        lora_targets: list[str] | None = None,
-        gradient_checkpointing: bool = False,
-        seed: int = 0,
-    ) -> None:
-        named = {"text": text, "prompt": prompt, "response": response, "messages": messages}
+    text: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    separator: str | None = None
+    messages: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.form = self.read[0].setting.removeprefix("task.")
+        if self.separator is not None and self.form != "prompt":
+            raise ConfigError("task.separator has no effect without task.prompt and task.response.")
+        # A line break is hard to type in an override.
+        separator = "\n" if self.separator is None else self.separator.replace("\\n", "\n")
+        self.after_prompt = separator if self.form == "prompt" else ""
+
+    def columns_to_read(self) -> list[Column]:
+        named = {key: getattr(self, key) for key in ("text", "prompt", "response", "messages")}
         given = {key: name for key, name in named.items() if name is not None} or {"text": "text"}
         if list(given) not in (["text"], ["prompt", "response"], ["messages"]):
             raise ConfigError(
                 "Set either task.text, or task.prompt and task.response together, or "
                 f"task.messages. You set {' and '.join(f'task.{key}' for key in given)}."
             )
-        if separator is not None and prompt is None:
-            raise ConfigError("task.separator has no effect without task.prompt and task.response.")
-        read = [Column(name, f"task.{key}") for key, name in given.items()]
-        super().__init__(
-            model=model,
-            train=train,
-            val=val,
-            val_fraction=val_fraction,
-            read=read,
-            columns=columns,
-            max_length=max_length,
-            revision=revision,
-            lora=lora,
-            lora_alpha=lora_alpha,
-            lora_dropout=lora_dropout,
-            lora_targets=lora_targets,
-            gradient_checkpointing=gradient_checkpointing,
-            seed=seed,
-        )
-        self.form = next(iter(given))
-        # A line break is hard to type in an override.
-        self.separator = "\n" if separator is None else separator.replace("\\n", "\n")
+        return [Column(name, f"task.{key}") for key, name in given.items()]
 
     # The data
 
     def request(self) -> Request:
-        return Request(self.read, self.header, documents=self.form == "text")
+        return Request(self.read, self.columns, documents=self.form == "text")
 
     def preparation_settings(self, split: str) -> Any:
-        return self.separator
+        return self.after_prompt
 
-    def prepared(self, split: str) -> TokenRows:
+    def prepare(self, split: str, table: Table) -> TokenRows:
         try:
-            return super().prepared(split)
+            return super().prepare(split, table)
         except MissingColumn as error:
             if self.form != "text":
                 raise
@@ -115,7 +91,7 @@ class CausalLM(Generating):
 
     def _pack(self, batches: Iterable[list[tuple[str, bool]]]) -> Iterator[Tokens]:
         """Joins the documents, each closed by the end-of-text token, and cuts them into blocks."""
-        size, waiting, is_open = self.max_length, [], False
+        size, waiting, is_open = self.token_limit, [], False
         for batch in batches:
             parts = [list(pieces(text)) for text, _ in batch]
             encoded = iter(self._ids([piece for part in parts for piece in part]))
@@ -134,26 +110,26 @@ class CausalLM(Generating):
 
     def tokenise(self, examples: list[Any]) -> Tokens:
         if self.form == "messages":
-            rows = [tokenise_chat(self.tokenizer, chat, self.max_length) for chat in examples]
+            rows = [tokenise_chat(self.tokenizer, chat, self.token_limit) for chat in examples]
         else:
             prompts = self._prompt_ids([prompt for prompt, _ in examples])
-            responses = self._ids([self.clip(response) for _, response in examples])
+            responses = self._ids([clip(response, self.token_limit) for _, response in examples])
             end = self.tokenizer.eos_token_id
             rows = [
                 ([*prompt, *response, end], [0] * len(prompt) + [1] * (len(response) + 1))
                 for prompt, response in zip(prompts, responses, strict=True)
             ]
         ids, trained = zip(*(self._fit(*row) for row in rows), strict=True)
-        truncated = [len(whole) > self.max_length for whole, _ in rows]
+        truncated = [len(whole) > self.token_limit for whole, _ in rows]
         return Tokens({"input_ids": ids, "trained": trained}, truncated)
 
     def _fit(self, ids: list[int], trained: list[int]) -> tuple[list[int], list[int]]:
         """Cuts the prompt's start, down to half the length, and then the response's end."""
         prompt = trained.index(1, 1)
-        room = max(self.max_length - (len(ids) - prompt), self.max_length // 2)
+        room = max(self.token_limit - (len(ids) - prompt), self.token_limit // 2)
         kept = self._shorten(ids[:prompt], room)
         ids, trained = kept + ids[prompt:], [0] * len(kept) + trained[prompt:]
-        return ids[: self.max_length], trained[: self.max_length]
+        return ids[: self.token_limit], trained[: self.token_limit]
 
     def _shorten(self, prompt: list[int], room: int) -> list[int]:
         if len(prompt) <= room:
@@ -169,8 +145,8 @@ class CausalLM(Generating):
 
     def _prompt_ids(self, prompts: list[str]) -> list[list[int]]:
         """Tokenised apart from the response, as they will be when the model has to write it."""
-        separator = self.separator if self.form == "prompt" else ""
-        encoded = self._ids([self.clip(prompt, from_end=True) + separator for prompt in prompts])
+        ends = [clip(prompt, self.token_limit, from_end=True) for prompt in prompts]
+        encoded = self._ids([end + self.after_prompt for end in ends])
         return [self._opening + ids or [self.tokenizer.eos_token_id] for ids in encoded]
 
     @cached_property
@@ -254,7 +230,7 @@ class CausalLM(Generating):
         if self.pretrained.positions is None:
             return prompts
         room = self.pretrained.positions - new_tokens
-        self.report_truncation(sum(len(prompt) > room for prompt in prompts), room)
+        report_truncation(sum(len(prompt) > room for prompt in prompts), room)
         return [self._shorten(prompt, room) for prompt in prompts]
 
     def _question(self, row: Row) -> Chat:

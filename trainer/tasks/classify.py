@@ -1,6 +1,7 @@
 """Predicts a class or a number from a text or a pair of texts."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -9,16 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.arguments import Count, Fraction, Positive
 from trainer.batches import to_device
 from trainer.errors import ConfigError
 from trainer.files.cache import digest
 from trainer.files.cells import text_of
-from trainer.files.rows import Column, Origin, Row, fold, shown
+from trainer.files.rows import Column, Origin, Row, counted, fold, shown
 from trainer.task import Sampling
-from trainer.tasks.hf.base import Files, FineTuning
+from trainer.tasks.hf.base import FineTuning
+from trainer.tasks.hf.encoding import encode
 from trainer.tasks.hf.labels import LabelColumn
 from trainer.tasks.hf.metrics import class_metrics, regression_metrics
+from trainer.tasks.hf.predicting import report_truncation
 from trainer.tasks.hf.tokens import TokenRow, TokenRows, Tokens, as_rows, by_length, mask_of, pad
 from trainer.terminal import log
 
@@ -26,52 +28,21 @@ ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION = 64, 4096
 CLASSES_LISTED = 6
 
 
+@dataclass(eq=False, kw_only=True)
 class Classify(FineTuning):
     """`kind=auto` takes labels for a quantity if they are numbers and any has a fraction."""
 
     model_kind = "SequenceClassification"
-    peft_kind = "SEQ_CLS"
 
-    def __init__(
-        self,
-        model: str,
-        train: Files,
-        val: Files | None = None,
-        val_fraction: Fraction | None = None,
-        text: str | list[str] = "text",
-        label: str = "label",
-        kind: Literal["auto", "classes", "regression"] = "auto",
-        columns: list[str] | None = None,
-        max_length: Count | None = None,
-        revision: str | None = None,
-        lora: Count | None = None,
-        lora_alpha: Positive | None = None,
-        lora_dropout: Fraction | None = None,
-        lora_targets: list[str] | None = None,
-        gradient_checkpointing: bool = False,
-        seed: int = 0,
-    ) -> None:
-        texts = [text] if isinstance(text, str) else text
+    text: str | list[str] = "text"
+    label: str = "label"
+    kind: Literal["auto", "classes", "regression"] = "auto"
+
+    def columns_to_read(self) -> list[Column]:
+        texts = [self.text] if isinstance(self.text, str) else self.text
         if len(texts) not in (1, 2):
             raise ConfigError("task.text must name one column, or two as task.text=[a,b].")
-        read = [*(Column(name, "task.text") for name in texts), Column(label, "task.label")]
-        super().__init__(
-            model=model,
-            train=train,
-            val=val,
-            val_fraction=val_fraction,
-            read=read,
-            columns=columns,
-            max_length=max_length,
-            revision=revision,
-            lora=lora,
-            lora_alpha=lora_alpha,
-            lora_dropout=lora_dropout,
-            lora_targets=lora_targets,
-            gradient_checkpointing=gradient_checkpointing,
-            seed=seed,
-        )
-        self.kind = kind
+        return [*(Column(name, "task.text") for name in texts), Column(self.label, "task.label")]
 
     @cached_property
     def classes(self) -> list[str] | None:
@@ -94,7 +65,7 @@ class Classify(FineTuning):
         return [split, self.kind, self._model_classes() if split == "train" else self.classes]
 
     def survey(self, split: str, rows: Iterator[Row], folder: Path) -> dict[str, Any]:
-        labels = LabelColumn(rows, self.read[-1].name)
+        labels = LabelColumn(rows, self.label)
         if split != "train":
             classes = self.classes
         elif self.kind == "regression" or (self.kind == "auto" and labels.is_regression()):
@@ -118,7 +89,7 @@ class Classify(FineTuning):
             spaced = f"{end[0]} {end[1:]}"
             examples = [[text.replace(end, spaced) for text in texts] for texts in examples]
         texts = zip(("text", "text_pair"), map(list, zip(*examples, strict=True)), strict=False)
-        encoded, truncated = self.encode(**dict(texts))
+        encoded, truncated = encode(self.tokenizer, self.token_limit, **dict(texts))
         # Some tokenizers make nothing of an empty text, and no model takes nothing.
         columns: dict[str, Any] = {
             "input_ids": [ids or [self.pad_id] for ids in encoded["input_ids"]]
@@ -160,25 +131,34 @@ class Classify(FineTuning):
         ]
         if len(shares) > CLASSES_LISTED:
             shares[CLASSES_LISTED // 2 : -CLASSES_LISTED // 2] = ["..."]
-        first_spelling: dict[str, str] = {}
-        for name in self.classes:
-            if (other := first_spelling.setdefault(fold(name), name)) != name:
-                log.warning("The labels %s and %s count as two classes.", shown(other), shown(name))
+        self._warn_of_doubtful_classes(self.classes, counts, first=targets[0])
         labels = f"{len(self.classes):,} classes ({how})"
         return super().describe() | {"labels": labels, "class balance": ", ".join(shares)}
+
+    def _warn_of_doubtful_classes(self, names: list[str], counts: np.ndarray, first: int) -> None:
+        first_spelling: dict[str, str] = {}
+        for name in names:
+            if (other := first_spelling.setdefault(fold(name), name)) != name:
+                log.warning("The labels %s and %s count as two classes.", shown(other), shown(name))
+        if self.columns and np.flatnonzero(counts == 1).tolist() == [first]:
+            log.warning(
+                "Only the first row has the label %s. If that row is a header, remove task.columns "
+                "and use the file's own names.",
+                shown(names[first]),
+            )
 
     # The model
 
     def check_model(self) -> None:
-        needed = self.pretrained.tokenizer.num_special_tokens_to_add(len(self.input_columns) == 2)
-        if self.max_length < needed + len(self.input_columns):
+        needed = self.tokenizer.num_special_tokens_to_add(len(self.input_columns) == 2)
+        if self.token_limit < needed + len(self.input_columns):
             raise ConfigError(
-                f"task.max_length={self.max_length} leaves no room beside the model's {needed} "
+                f"task.max_length={self.token_limit} leaves no room beside the model's {needed} "
                 "special tokens. Raise it."
             )
 
     def configure(self, config: Any) -> None:
-        names = self.classes or [self.read[-1].name]
+        names = self.classes or [self.label]
         config.id2label = dict(enumerate(names))
         config.label2id = {name: index for index, name in enumerate(names)}
         config.problem_type = "single_label_classification" if self.classes else "regression"
@@ -226,7 +206,8 @@ class Classify(FineTuning):
         return super().fingerprint() | {"label names": digest(self.classes)}
 
     def assets(self) -> dict[str, Any]:
-        return super().assets() | {"classes": self.classes, "model_classes": self._model_classes()}
+        own = {"classes": self.classes, "model_classes": self._model_classes()}
+        return super().assets() | own | {"texts": len(self.input_columns)}
 
     def restore(self, assets: dict[str, Any]) -> None:
         super().restore(assets)
@@ -234,6 +215,11 @@ class Classify(FineTuning):
         if self.kind not in ("auto", trained_as):
             raise ConfigError(
                 f"The run was trained with task.kind={trained_as}. Leave it as it was."
+            )
+        if (texts := assets.get("texts")) not in (None, len(self.input_columns)):
+            raise ConfigError(
+                f"The run was trained on {counted(texts, 'text')} per row. Name as many columns "
+                "in task.text."
             )
 
     def inherit(
@@ -270,7 +256,7 @@ class Classify(FineTuning):
         if sampling != Sampling():
             raise ConfigError("A classifier writes no text. Leave out the options for generating.")
         tokens = self.tokenise([self.example(row) for row in rows])
-        self.report_truncation(sum(tokens.truncated), self.max_length)
+        report_truncation(sum(tokens.truncated), self.token_limit)
         inputs = as_rows(tokens.columns)
         lengths = [len(row["input_ids"]) for row in inputs]
         answers: list[dict[str, Any]] = [{} for _ in rows]
@@ -287,7 +273,7 @@ class Classify(FineTuning):
         # So that a pipeline pads and truncates as training did.
         self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(self.pad_id)
         self.tokenizer.padding_side = "left" if self._pads_left else "right"
-        self.tokenizer.model_max_length = self.max_length
+        self.tokenizer.model_max_length = self.token_limit
         super().export(model, folder, adapter)
         if adapter:
             # For the label names. Beside the adapter, it would be taken for a whole model's.

@@ -1,64 +1,34 @@
 """Trains an encoder-decoder model, such as T5 or BART, to turn a prompt into a response."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.arguments import Count, Fraction, Positive
 from trainer.errors import ConfigError
 from trainer.files.cells import text_of
 from trainer.files.rows import Column, Row
-from trainer.tasks.hf.base import Files
+from trainer.tasks.hf.encoding import encode
 from trainer.tasks.hf.generating import Generating
+from trainer.tasks.hf.predicting import report_truncation
 from trainer.tasks.hf.token_loss import IGNORED, loss_at
 from trainer.tasks.hf.tokens import TokenRow, Tokens, mask_of, pad
 
 
+@dataclass(eq=False, kw_only=True)
 class Seq2Seq(Generating):
     """`max_length` limits the prompt and the response each. `prefix` goes before every prompt."""
 
     model_kind = "Seq2SeqLM"
-    peft_kind = "SEQ_2_SEQ_LM"
 
-    def __init__(
-        self,
-        model: str,
-        train: Files,
-        val: Files | None = None,
-        val_fraction: Fraction | None = None,
-        prompt: str = "prompt",
-        response: str = "response",
-        prefix: str = "",
-        columns: list[str] | None = None,
-        max_length: Count | None = None,
-        revision: str | None = None,
-        lora: Count | None = None,
-        lora_alpha: Positive | None = None,
-        lora_dropout: Fraction | None = None,
-        lora_targets: list[str] | None = None,
-        gradient_checkpointing: bool = False,
-        seed: int = 0,
-    ) -> None:
-        read = [Column(prompt, "task.prompt"), Column(response, "task.response")]
-        super().__init__(
-            model=model,
-            train=train,
-            val=val,
-            val_fraction=val_fraction,
-            read=read,
-            columns=columns,
-            max_length=max_length,
-            revision=revision,
-            lora=lora,
-            lora_alpha=lora_alpha,
-            lora_dropout=lora_dropout,
-            lora_targets=lora_targets,
-            gradient_checkpointing=gradient_checkpointing,
-            seed=seed,
-        )
-        self.prefix = prefix
+    prompt: str = "prompt"
+    response: str = "response"
+    prefix: str = ""
+
+    def columns_to_read(self) -> list[Column]:
+        return [Column(self.prompt, "task.prompt"), Column(self.response, "task.response")]
 
     def preparation_settings(self, split: str) -> Any:
         return self.prefix
@@ -68,17 +38,19 @@ class Seq2Seq(Generating):
 
     def tokenise(self, examples: list[tuple[str, str]]) -> Tokens:
         prompts, cut_prompts = self._prompt_ids([prompt for prompt, _ in examples])
-        encoded, cut_responses = self.encode(text_target=[response for _, response in examples])
+        responses = [response for _, response in examples]
+        encoded, cut_responses = encode(self.tokenizer, self.token_limit, text_target=responses)
         # Without a closing token the model would never learn to stop.
         end = self.tokenizer.eos_token_id
         labels = [
-            ids if end in ids else [*ids, end][: self.max_length] for ids in encoded["input_ids"]
+            ids if end in ids else [*ids, end][: self.token_limit] for ids in encoded["input_ids"]
         ]
         truncated = [one or other for one, other in zip(cut_prompts, cut_responses, strict=True)]
         return Tokens({"input_ids": prompts, "labels": labels}, truncated)
 
     def _prompt_ids(self, prompts: list[str]) -> tuple[list[list[int]], list[bool]]:
-        encoded, truncated = self.encode(text=[self.prefix + prompt for prompt in prompts])
+        texts = [self.prefix + prompt for prompt in prompts]
+        encoded, truncated = encode(self.tokenizer, self.token_limit, text=texts)
         return [ids or [self.tokenizer.eos_token_id] for ids in encoded["input_ids"]], truncated
 
     def collate(self, rows: list[TokenRow]) -> dict[str, Tensor]:
@@ -114,5 +86,5 @@ class Seq2Seq(Generating):
     def prompts(self, rows: list[Row], new_tokens: int) -> list[list[int]]:
         texts = [text_of(row.values[0], row, self.read[0].name) for row in rows]
         prompts, truncated = self._prompt_ids(texts)
-        self.report_truncation(sum(truncated), self.max_length)
+        report_truncation(sum(truncated), self.token_limit)
         return prompts

@@ -41,7 +41,9 @@ def trained_text(task, row):
 @pytest.mark.parametrize("columns", [["text"], ["text", "label"]])
 def test_a_classifier_gets_what_the_tokenizer_gives(models, reviews_file, columns, monkeypatch):
     monkeypatch.setattr(tokens, "ROWS_PER_BATCH", 7)
-    task = Classify(models("bert"), reviews_file, None, 0, columns, "score", max_length=12)
+    task = Classify(
+        models("bert"), reviews_file, None, 0, text=columns, label="score", max_length=12
+    )
     order = [59, 0, 8, 8, 21]
     batch = task.collate(task.dataset("train").__getitems__(order))
 
@@ -136,7 +138,7 @@ def test_only_the_response_is_trained_on(models, tmp_path, kind, opening):
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.integers(0, 20), st.integers(1, 20), st.integers(4, 24))
 def test_truncation_always_leaves_something_to_learn(long_pairs, prompt, response, max_length):
-    long_pairs.max_length = max_length
+    long_pairs.token_limit = max_length
     tokens = long_pairs.tokenise([(" one" * prompt, " two" * response)])
     (ids,), (trained,) = tokens.columns.values()
     whole = 1 + prompt + 1 + response + 1
@@ -234,6 +236,7 @@ def test_seq2seq_gets_what_the_tokenizer_gives(models, tmp_path):
         (CausalLM, "llama", [{"m": TURNS[:2]}], {"messages": "m"}, "line 1: .*no reply"),
         (CausalLM, "gpt2", [{"messages": TURNS}], {}, "no column 'text'.*task.messages"),
         (CausalLM, "gpt2", [{"text": " "}], {}, "holds no text"),
+        (Classify, "bert", [{"text": "", "label": n} for n in "ab"], {}, "no text in the column"),
         (CausalLM, "gpt2", [{"text": "short"}], {}, r"too few rows \(1\).*task.val_fraction=0"),
     ],
 )
@@ -259,3 +262,16 @@ def test_rows_that_teach_nothing_are_refused(models, tmp_path, task, kind, rows,
 def test_a_setting_without_effect_is_refused_before_anything_loads(task, settings, message):
     with pytest.raises(ConfigError, match=message):
         task("owner/model", "unread.csv", **settings)
+
+
+def test_a_header_that_was_read_as_a_row_gets_a_warning(models, reviews_file, caplog):
+    Classify(models("bert"), reviews_file, columns=["a", "b", "c"], text="a", label="b").describe()
+    assert "Only the first row has the label 'label'" in caplog.text
+
+
+def test_validating_on_a_training_file_gets_a_warning(models, tmp_path, caplog):
+    train, val = (write_csv(tmp_path / name, reviews(6)) for name in ("a.csv", "b.csv"))
+    Classify(models("bert"), train, val).fingerprint()
+    assert "in both" not in caplog.text
+    Classify(models("bert"), str(tmp_path), val).fingerprint()
+    assert "b.csv is in both task.train and task.val" in caplog.text

@@ -112,7 +112,7 @@ def test_a_resumed_run_is_bit_identical_and_eval_repeats_its_metrics(
     words = [*setting(name, dropout=0.1), *extras, "train.steps=7"]
     whole = train(tmp_path / "whole", *words)
     train(tmp_path / "parts", *words, "train.stop_after=3")
-    monkeypatch.setattr("trainer.tasks.hf.base.write_tokens", None)  # all from the cache
+    monkeypatch.setattr("trainer.tasks.hf.preparing.write_tokens", None)  # all from the cache
     trainer.run([f"resume={tmp_path / 'parts'}"])
     weights = [load_weights(tmp_path / run) for run in ("whole", "parts")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
@@ -304,3 +304,15 @@ def test_ddp_works_with_lora_and_recomputed_activations(tmp_path, setting):
     train(tmp_path / "one", *words)
     train(tmp_path / "two", *words, "parallel.nproc=2", "task.gradient_checkpointing=true")
     torch.testing.assert_close(load_weights(tmp_path / "two"), load_weights(tmp_path / "one"))
+
+
+def test_a_resume_refuses_to_rescale_the_adapters(tmp_path, setting, command):
+    lora = ["task.lora=2", "task.lora_targets=query"]
+    train(tmp_path / "run", *setting("classes"), *lora, "train.steps=2", "train.stop_after=1")
+    assert "LoRA rank or alpha" in command(f"resume={tmp_path}/run", "task.lora_alpha=9", status=2)
+    command(f"resume={tmp_path}/run", "task.lora_alpha=4")  # the default, spelt out
+
+
+def test_a_model_of_single_texts_is_not_given_pairs(classifier, command, reviews_file):
+    pairs = ["task.text=[text,score]", f"task.val={reviews_file}"]
+    assert "trained on 1 text per row" in command("eval", classifier, *pairs, status=2)

@@ -10,6 +10,12 @@ from trainer.blocks import repeated_blocks
 from trainer.errors import ConfigError
 from trainer.files.hub import first_line
 
+PEFT_TASKS = {
+    "SequenceClassification": "SEQ_CLS",
+    "CausalLM": "CAUSAL_LM",
+    "Seq2SeqLM": "SEQ_2_SEQ_LM",
+}
+
 
 @dataclass(frozen=True)
 class Lora:
@@ -18,17 +24,36 @@ class Lora:
     dropout: float
     targets: list[str] | None
 
-    def __post_init__(self) -> None:
+    @classmethod
+    def of(
+        cls,
+        rank: int | None,
+        alpha: float | None,
+        dropout: float | None,
+        targets: str | list[str] | None,
+    ) -> "Lora | None":
+        """From a task's settings, of which any may be unset."""
+        if rank is None:
+            if (alpha, dropout, targets) != (None, None, None):
+                raise ConfigError(
+                    "task.lora_alpha, task.lora_dropout and task.lora_targets have no effect "
+                    "without LoRA. Add a rank, such as task.lora=8."
+                )
+            return None
+        if targets == []:
+            raise ConfigError("task.lora_targets is empty. Name some layers, or leave it out.")
         if importlib.util.find_spec("peft") is None:
             raise ConfigError("task.lora needs peft: pip install peft")
+        layers = [targets] if isinstance(targets, str) else targets
+        return cls(rank, alpha or 2 * rank, dropout or 0.0, layers)
 
-    def wrap(self, model: Any, task_type: str, whole: list[str], revision: str | None) -> Any:
+    def wrap(self, model: Any, kind: str, whole: list[str], revision: str | None) -> Any:
         """Freezes the model and adds adapters. The modules named in `whole` train in full."""
         from peft import LoraConfig, get_peft_model
 
         layers = self._layers(model, whole)
         config = LoraConfig(
-            task_type=task_type,
+            task_type=PEFT_TASKS[kind],
             r=self.rank,
             lora_alpha=self.alpha,
             lora_dropout=self.dropout,

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from trainer.files.cache import digest
+from trainer.files.rows import Row
 
 ROWS_PER_BATCH = 1000
 CHARACTERS_PER_BATCH = 500_000
@@ -139,6 +140,10 @@ def mask_of(rows: Sequence[Sequence[int]], left: bool = False) -> np.ndarray:
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     places = np.arange(lengths.max())
     return (places[::-1] if left else places) < lengths[:, None]
+
+
+def characters_in(row: Row) -> int:
+    return sum(len(str(value)) for value in row.values)
 
 
 def in_batches(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
