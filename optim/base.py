@@ -117,7 +117,9 @@ class LocalOptimizer(torch.optim.Optimizer):
             for key, param in zip(keys, params, strict=False)
             if key in saved
         }
-        super().load_state_dict({**state_dict, "state": {}})
+        # A state from a related optimizer, such as torch's AdamW, lacks some of the settings.
+        groups = [self.defaults | group for group in state_dict["param_groups"]]
+        super().load_state_dict({**state_dict, "state": {}, "param_groups": groups})
         self.state.update(state)
 
 

@@ -119,7 +119,23 @@ def fisher_mask(
     log.info(
         "Child-Tuning keeps %s of %s weights in %d tensors", f"{kept:,}", f"{total:,}", len(masks)
     )
+    _warn_of_idle_tensors(model, params, scores, masks)
     return dict(zip(params, masks, strict=True))
+
+
+def _warn_of_idle_tensors(
+    model: nn.Module, params: list[Tensor], scores: list[Tensor], masks: list[Tensor]
+) -> None:
+    """Behind a layer that starts at zero, as in LoRA, the first gradients say nothing."""
+    ranked = zip(params, scores, masks, strict=True)
+    idle = {param for param, score, mask in ranked if not score.any() and not mask.any()}
+    if names := [name for name, param in model.named_parameters() if param in idle]:
+        log.warning(
+            "%d of the tensors, such as %s, had no gradient in the Fisher pass, so the mask keeps "
+            "them from training. To train them, cover only the others: for LoRA, match lora_B.",
+            len(names),
+            names[0],
+        )
 
 
 def top_share(scores: list[Tensor], share: float) -> list[Tensor]:

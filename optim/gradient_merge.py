@@ -1,5 +1,7 @@
 """Gradient accumulation for a loop of your own."""
 
+import functools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 from trainer.arguments import needs_argument
 from trainer.errors import ConfigError
@@ -79,6 +82,7 @@ class GradientMerge:
         # While `.grad` holds this process's share only: its (rank, number of processes).
         self._local_to: tuple[int, int] | None = None
         self._ddp: DistributedDataParallel | None = None
+        self._watch: RemovableHandle | None = None
 
     @property
     def k_steps(self) -> int:
@@ -130,6 +134,8 @@ class GradientMerge:
         self._pending += 1
         if self._pending >= self.k_steps:
             self.flush()
+        elif self._watch is None:
+            self._watch_gradients()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -141,6 +147,7 @@ class GradientMerge:
         """Updates now from the waiting passes, if any. Under DDP, every process must call it."""
         if not self._pending:
             return
+        self._stop_watching()
         if self._local_to is not None:
             self._average_over_processes()
         if self.avg and self._pending > 1:
@@ -189,6 +196,7 @@ class GradientMerge:
                 part.load_state_dict(state_dict[name])
         self.k_steps, self.avg = state_dict["k_steps"], state_dict["avg"]
         self._pending = state_dict["pending"]
+        self._stop_watching()
         self._local_to = None if local_to is None else self._place()
         for index, param in enumerate(self._params()):
             grad = state_dict["gradients"].get(index)
@@ -199,6 +207,17 @@ class GradientMerge:
         if self.scaler is not None:
             # A scaler sets itself up when it first scales, but flush() may come before that.
             self.scaler.scale(torch.ones((), device=self._params()[0].device))
+
+    def _watch_gradients(self) -> None:
+        """A loop that still calls `model.zero_grad()` would train on one pass in k, unnoticed."""
+        used = (p for p in self._params() if p.grad is not None and p.requires_grad)
+        if (param := next(used, None)) is not None:
+            self._watch = param.register_hook(functools.partial(_warn_if_cleared, param))
+
+    def _stop_watching(self) -> None:
+        if self._watch is not None:
+            self._watch.remove()
+            self._watch = None
 
     def _update(self) -> bool:
         """Steps the optimizer. False if the scaler skipped the update for an overflow."""
@@ -232,3 +251,12 @@ class GradientMerge:
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
+
+
+def _warn_if_cleared(param: Tensor, new_gradient: Tensor) -> None:
+    if param.grad is None:
+        warnings.warn(
+            "Gradients that GradientMerge was collecting have been cleared, so those passes are "
+            "lost. Call its zero_grad(), not the model's or the inner optimizer's.",
+            stacklevel=1,
+        )

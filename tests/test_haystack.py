@@ -157,7 +157,8 @@ def test_the_callers_dicts_are_not_modified():
     optimizer_opts = {"name": "AdamW", "lr": 5.0, "weight_decay": 0.1, "no_decay": ["bias"]}
     schedule_opts = {"name": "LinearWarmup", "warmup_proportion": 0.2}
     before = copy.deepcopy([optimizer_opts, schedule_opts])
-    _, optimizer, _ = initialize(optimizer_opts=optimizer_opts, schedule_opts=schedule_opts)
+    with pytest.warns(UserWarning, match="learning_rate replaces"):
+        _, optimizer, _ = initialize(optimizer_opts=optimizer_opts, schedule_opts=schedule_opts)
     assert [optimizer_opts, schedule_opts] == before
     assert optimizer.defaults["lr"] == LR
 

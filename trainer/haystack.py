@@ -67,6 +67,8 @@ def initialize_optimizer(
     if schedule_opts is None:
         schedule_opts = {"name": "LinearWarmup", "num_warmup_steps": DEFAULT_WARMUP_SHARE * horizon}
     options = {**coerce(optimizer_opts, dict, "optimizer_opts"), "lr": learning_rate}
+    if optimizer_opts.get("lr", learning_rate) != learning_rate:
+        warnings.warn("learning_rate replaces the lr in optimizer_opts.", stacklevel=2)
     schedule = {"num_training_steps": horizon, **coerce(schedule_opts, dict, "schedule_opts")}
 
     # Placed first, because the device and dtype decide which kernel the optimizer gets.

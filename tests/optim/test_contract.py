@@ -313,3 +313,26 @@ def test_every_public_name_has_an_example_and_every_example_runs():
     names = [module.name for module in modules] + ["trainer.schedulers.build", "trainer.haystack"]
     assert not sum(doctest.testmod(importlib.import_module(name)).failed for name in names)
     assert all(">>>" in getattr(trainer.optim, name).__doc__ for name in trainer.optim.__all__)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (torch.optim.AdamW, BertAdamW),
+        (BertAdamW, ChildTuningAdamW),
+        (torch.optim.RAdam, FusedRAdam),
+        (torch.optim.Adagrad, AdagradWithGradClip),
+    ],
+)
+def test_it_carries_on_from_the_state_of_its_relative(theirs, ours):
+    param = torch.ones(3, requires_grad=True)
+    param.grad = torch.tensor([1.0, -2.0, 3.0])
+    before = theirs([param], lr=0.1, weight_decay=0)
+    before.step()
+    twin = param.detach().clone().requires_grad_()
+    after = ours([twin])
+    after.load_state_dict(before.state_dict())
+    param.grad, twin.grad = torch.ones(3), torch.ones(3)
+    before.step()
+    after.step()
+    torch.testing.assert_close(twin, param)

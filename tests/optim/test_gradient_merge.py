@@ -123,3 +123,14 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises(ConfigError, match=message):
             GradientMerge(**{"inner_optimizer": optimizer, **arguments})
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_clearing_a_half_full_window_gets_a_warning():
+    model, merged = start(2)
+    feed(model, merged, range(2))
+    model.zero_grad()  # between updates it does no harm
+    feed(model, merged, range(3))
+    model.zero_grad()
+    with pytest.warns(UserWarning, match="passes are lost"):
+        feed(model, merged, range(1))
