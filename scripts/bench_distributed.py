@@ -146,6 +146,7 @@ def process(rank: int, job: Callable[..., str], options: argparse.Namespace, fol
     if rank == 0:
         print(line, flush=True)
     dist.destroy_process_group()
+    time.sleep(0.5)  # a gloo thread that is still busy as Python shuts down aborts the process
 
 
 def main() -> None:

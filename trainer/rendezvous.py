@@ -55,3 +55,5 @@ def _name_of_this_attempt(store: dist.Store, place: Place) -> str:
 def _disconnect() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    # A gloo thread that still frees its last message as Python shuts down aborts the process.
+    time.sleep(0.1)

@@ -43,13 +43,15 @@ def train_in_processes(count: int, request: Request, started: float, task: Task 
         with processes.running():
             processes.wait(period=0.05)
 
-        if not any(processes.statuses.values()):
-            ending: Ending = collect(mailbox, "0")
+        # A library that crashes as a process exits does not undo a run that all have completed.
+        reports = [collect(mailbox, str(rank)) for rank in range(count)]
+        if all(isinstance(report, Ending) for report in reports):
+            ending: Ending = reports[0]
             return replace(ending, signal=ending.signal and (processes.signal or ending.signal))
         console.show_cursor()
         if processes.signal and processes.statuses.get(0) == -signal.SIGTERM:
             signal.raise_signal(processes.signal)  # it came before there was anything to save
-        raise _cause(processes.statuses, mailbox)
+        raise _cause(processes.statuses, reports, collect(mailbox, RUN_FOLDER))
 
 
 class _Processes(SubprocessContext):
@@ -145,22 +147,23 @@ def _packed(request: Request, started: float, task: Task | None) -> bytes:
     return packed
 
 
-def _cause(statuses: dict[int, int], mailbox: Path) -> BaseException:
+def _cause(statuses: dict[int, int], reports: list[Any], folder: RunFolder | None) -> BaseException:
     """The first failure. The others only lost touch with that process."""
-    reports = {rank: collect(mailbox, str(rank)) for rank, status in statuses.items() if status}
-    silent = [rank for rank, report in reports.items() if not isinstance(report, Failure)]
+    failed = [rank for rank, report in enumerate(reports) if isinstance(report, Failure)]
+    silent = [rank for rank in statuses if reports[rank] is None]
     error: BaseException
-    if silent:
-        error = TrainingFailed(_death(silent[0], statuses[silent[0]]))
+    if silent or not failed:
+        rank = silent[0] if silent else next(rank for rank in statuses if statuses[rank])
+        error = TrainingFailed(_death(rank, statuses[rank]))
         described = details = str(error)
     else:
-        rank = min(reports, key=lambda rank: reports[rank].time)
+        rank = min(failed, key=lambda rank: reports[rank].time)
         error = reports[rank].rebuilt()
         described = details = str(error)
         if not isinstance(error, TrainerError | TrainingFailed):
             described, details = reports[rank].described, reports[rank].traceback
             error.__cause__ = _Elsewhere(f"process {rank} failed here:\n{details}")
-    if folder := collect(mailbox, RUN_FOLDER):
+    if folder:
         _record(folder, described, details)
     return error
 
