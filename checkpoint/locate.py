@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainer.checkpoint.format import MANIFEST, Checkpoint, list_checkpoints
 from trainer.errors import CheckpointError, DamagedCheckpoint
+from trainer.paths import user_path
 
 log = logging.getLogger("trainer")
 
@@ -41,7 +42,7 @@ def newest_whole(parent: Path) -> tuple[Checkpoint | None, list[Path]]:
 
 def find_checkpoint(run: str | Path, which: str | int | None) -> Checkpoint:
     """`which` is "best", "last" or a step. `None` means the best, or failing that the last."""
-    path = Path(run).expanduser()
+    path = user_path(run)
     if not path.is_dir():
         raise CheckpointError(f"There is no folder {path}. Give a run or one of its checkpoints.")
     if which not in (None, "best", "last") and not str(which).isdecimal():

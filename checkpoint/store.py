@@ -69,7 +69,12 @@ class CheckpointStore:
         for name in state:
             if not re.fullmatch(r"[\w-]+", name) or name == "manifest":
                 raise CheckpointError(f"{name!r} cannot name a part. Use letters, digits and _.")
-        self.wait()  # the buffers are in use until then
+        # This waits for the previous write, which has the buffers in use.
+        if step < (newest := max(self.steps(), default=step)):
+            raise CheckpointError(
+                f"{self.folder} has step {newest}, so step {step} would be deleted as an old one. "
+                "Continue from what load() gives, or use another folder."
+            )
         parts = {name: self._snapshot(name, encode(value, name)) for name, value in state.items()}
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.arguments import parameters_of
 from trainer.optim.fused import is_sharded
 
 # Keys of a group that describe this process's optimizer, and never come from a checkpoint.
@@ -53,7 +54,10 @@ class NamedOptimizerState:
         if not same_settings:
             # Other keys are still loaded: some optimizers keep running values in their groups.
             parts = getattr(self.optimizer, "parts", [self.optimizer])
-            keep |= _SCHEDULER_KEYS | {key for part in parts for key in part.defaults}
+            classes = [kind for part in parts for kind in type(part).__mro__[:-1]]
+            arguments = {name for kind in classes for name in parameters_of(kind)}
+            defaults = {key for part in parts for key in part.defaults}
+            keep |= {"lr", *_SCHEDULER_KEYS, *defaults & arguments}
         saved_groups = {group.get("name"): group for group in saved["groups"]}
         for group in packed["param_groups"]:
             old = saved_groups.get(group.get("name"), {})

@@ -108,6 +108,7 @@ def test_a_callback_hears_each_event_logs_and_stops_the_run(tmp_path):
 def test_state_that_cannot_be_stored_fails_after_the_first_step(tmp_path):
     task = Tagging()
     task.state_dict = lambda: {"inner": [object()]}
+    task.load_state_dict = print
     with pytest.raises(trainer.TrainerError, match=r"task\['inner'\]\[0\] is a object"):
         train_object(task, tmp_path, "train.steps=1000")
     assert len(task.seen[True]) == 1

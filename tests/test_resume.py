@@ -206,8 +206,9 @@ def test_a_refused_change_touches_nothing(half, change, complaint):
 def test_a_finished_run_is_left_alone_unless_it_is_made_longer(whole):
     before = snapshot(whole)
     assert train(whole, *RANDOM, "resume=auto", "log.every=1").status == "finished"
-    with pytest.raises(trainer.TrainerError, match=r"optim\.lr would have no effect"):
-        resume(whole, "optim.lr=0.5")
+    for change in ("optim.lr=0.5", "task.dropout=0.5", "eval.every=1"):
+        with pytest.raises(trainer.TrainerError, match="would have no effect"):
+            resume(whole, change)
     assert snapshot(whole) == before
     assert resume(whole, "train.epochs=4").step == 16
 
@@ -283,8 +284,30 @@ def test_records_after_the_checkpoint_and_a_torn_line_are_replaced(half, whole):
     assert not list((half / "checkpoints").glob(".*"))
 
 
+def test_auto_keeps_the_records_of_a_run_whose_checkpoints_were_deleted(half, whole):
+    words = [*RANDOM, "resume=auto"]
+    for folder in (half, whole):
+        shutil.rmtree(folder / "checkpoints")
+    before = snapshot(half.parent)
+    assert train(whole, *words).status == "finished"
+    for folder, change in ((half, "seed=0"), (whole, "seed=1")):
+        with pytest.raises(trainer.TrainerError, match="checkpoints are gone"):
+            train(folder, *words, change)
+    assert snapshot(half.parent) == before
+
+
+def test_a_finished_run_is_evaluated_again_on_new_validation_data(whole):
+    summary = resume(whole, "task.val_rows=5")
+    assert (summary.best["step"], summary.rows["val"]) == (12, 5)
+    assert [each["val/loss"] for each in records(whole)[-2:] if "val/loss" in each] == [
+        summary.best["value"]
+    ]
+
+
 def test_auto_starts_again_where_a_crash_left_no_checkpoint(half, whole):
     shutil.rmtree(half / "checkpoints")
+    summary = half / "summary.json"
+    summary.write_text(summary.read_text().replace("stopped", "running"))
     with pytest.raises(trainer.TrainerError, match="no checkpoint yet"):
         resume(half)
     train(half, *RANDOM, "log.every=1", "resume=auto")
@@ -299,6 +322,9 @@ def test_folders_that_are_not_ours_are_refused(half, in_tmp):
         (["run_dir=mine", "resume=auto"], "would overwrite"),
         (["resume=auto"], "Add run_dir"),
         (["resume=nowhere"], "not a folder"),
+        (["resume=~nobody-at-all"], "not a folder"),
+        (["resume="], "is empty"),
+        (["run_dir=" + "x" * 300], "Shorten it"),
         (["resume=mine"], "holds no checkpoint"),
         (["run_dir=mine/config.yaml"], "Cannot write"),
     ]:

@@ -1,5 +1,6 @@
 """Signals, time limits, locks, full disks and kills, with real processes."""
 
+import functools
 import os
 import resource
 import shlex
@@ -83,8 +84,18 @@ def test_an_evaluation_that_a_signal_cuts_short_runs_after_the_resume(tmp_path, 
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
+def test_a_run_saves_when_its_terminal_is_gone(tmp_path):
+    words = [*TOY, *WORDS, *signal_at(5, "SIGHUP"), "run_dir=run"]
+    hang_up = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # even under nohup
+    with start(*words, cwd=tmp_path, preexec_fn=hang_up) as process:
+        process.stderr.close()
+    assert process.returncode == 129
+    assert saved_steps(tmp_path / "run")[-1] == 5
+    assert "Stopped at step 5" in (tmp_path / "run" / "train.log").read_text()
+
+
 def test_a_second_ctrl_c_quits_without_saving(tmp_path):
-    words = [*TOY, *WORDS, *signal_at(5, "SIGINT", times=2), "run_dir=run"]
+    words = [*TOY, *WORDS, *signal_at(5, "SIGINT", times=2), "run_dir=run", "train.workers=1"]
     result = command(*words, cwd=tmp_path)
     assert result.returncode == 130
     assert "Traceback" not in result.stderr

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from trainer.cautions import check_model, check_run
 from trainer.data import Feed
 from trainer.distributed import World
 from trainer.ema import WeightAverage
@@ -16,7 +16,7 @@ from trainer.engines import Engine, make_engine
 from trainer.errors import ConfigError, DataError
 from trainer.evaluation import Evaluator, Monitor
 from trainer.feeds import make_feed
-from trainer.fingerprint import fingerprint_of
+from trainer.fingerprint import fingerprint_of, start_alike
 from trainer.gradients import accumulate_embeddings_sparsely
 from trainer.order import RowOrder
 from trainer.precision import Precision
@@ -55,7 +55,7 @@ def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Tr
     model = build_model(task, config.seed)
     if config.init_from and reached is None:
         start_from(config.init_from, task, model)
-    _check_model(model, precision, train)
+    check_model(model, precision)
     engine, optimizer = _engine_and_optimizer(recipes, model, train, world)
 
     evaluator = make_evaluator(engine, val, precision, config) if val else None
@@ -64,10 +64,9 @@ def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Tr
         recipes.scheduler, optimizer, total_steps, monitor.mode if monitor else "min"
     )
     eval_every = _eval_every(config, order, total_steps)
-    _check_schedule(schedule, recipes, total_steps, bool(evaluator and eval_every))
     average = WeightAverage(engine.model, config.train.ema) if config.train.ema else None
     step = Step(engine, train, precision, optimizer, schedule, average, config.train.clip_norm)
-    return Training(
+    training = Training(
         config=config,
         task=task,
         engine=engine,
@@ -81,6 +80,8 @@ def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Tr
         identity=identity,
         progress=reached or Progress(),
     )
+    check_run(training, recipes.scheduler.entry.name)
+    return training
 
 
 def build_model(task: Task, seed: int) -> nn.Module:
@@ -90,7 +91,13 @@ def build_model(task: Task, seed: int) -> nn.Module:
     model = task.build_model()
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The task's model must be an nn.Module, not {type(model).__name__}.")
-    return model.train()
+    # from_pretrained gives eval mode unasked. Any other part in eval mode is meant to be.
+    for module in model.modules():
+        pretrained = hasattr(module, "from_pretrained") and not isinstance(module, nn.Embedding)
+        trains = pretrained and any(p.requires_grad for p in module.parameters())
+        if not module.training and (module is model or trains):
+            module.train()
+    return model
 
 
 def make_evaluator(engine: Engine, val: Feed, precision: Precision, config: Config) -> Evaluator:
@@ -130,23 +137,13 @@ def _total_steps(config: Config, order: RowOrder, reached: Progress) -> int:
 def _content(task: Task, train: Feed, val: Feed | None) -> dict[str, str]:
     if (own := task.fingerprint()) is not None:
         return own
+    if val and start_alike(train.dataset, val.dataset):
+        log.warning(
+            "The validation data starts with the same rows as the training data. If dataset() "
+            "draws them at random, give each split a generator with a seed of its own."
+        )
     feeds = {"training data": train, VALIDATION_DATA: val}
     return {what: fingerprint_of(feed.dataset, what) for what, feed in feeds.items() if feed}
-
-
-def _check_model(model: nn.Module, precision: Precision, train: Feed) -> None:
-    if any(isinstance(p, nn.UninitializedParameter) for p in model.parameters()):
-        raise ConfigError("The model has lazy layers. Run one batch through it in build_model.")
-    trainable = [p for p in model.parameters() if p.requires_grad]
-    if precision.scaler and any(p.dtype in (torch.float16, torch.bfloat16) for p in trainable):
-        raise ConfigError("amp=fp16 needs the trainable weights in fp32. Build the model in fp32.")
-    splitter = train.splitter
-    is_split = splitter.passes > 1 or splitter.processes > 1 or splitter.lengths is not None
-    if is_split and any(isinstance(module, _BatchNorm) for module in model.modules()):
-        log.warning(
-            "BatchNorm mixes the rows of a micro-batch, so this model's result depends on how a "
-            "step is split: on accum, and on the number of processes."
-        )
 
 
 def _engine_and_optimizer(
@@ -187,19 +184,3 @@ def _eval_every(config: Config, order: RowOrder, total_steps: int) -> int | None
         least = min(LEAST_STEPS_BETWEEN_EVALUATIONS, order.steps_per_epoch)
         return max(math.ceil(total_steps / 10), least)
     return order.steps_per_epoch if every == "epoch" else every
-
-
-def _check_schedule(
-    schedule: Schedule, recipes: Recipes, total_steps: int, evaluates: bool
-) -> None:
-    if schedule.takes_metric and not evaluates:
-        raise ConfigError(
-            f"{recipes.scheduler.entry.name} follows a validation metric. It needs validation "
-            "data and eval.every, or choose another sched."
-        )
-    if schedule.warmup_steps > total_steps:
-        log.warning(
-            "The warm-up of %d steps is longer than the run of %d, which never reaches optim.lr.",
-            schedule.warmup_steps,
-            total_steps,
-        )

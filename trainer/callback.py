@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.progress import Progress
+from trainer.progress import Progress, loggable
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Run:
         return self._progress.step
 
     def log(self, values: Mapping[str, float]) -> None:
-        """Adds values to the next training record."""
-        self._progress.window.logged |= {key: float(value) for key, value in values.items()}
+        """Adds values to the next training record, or in `on_evaluate` to that evaluation's."""
+        self._progress.window.logged |= loggable(values)
 
     def stop(self) -> None:
         """Ends the run after this step, as early stopping does."""

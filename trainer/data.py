@@ -82,6 +82,12 @@ class Feed:
         shares = iter(loader)
         try:
             yield from shares
+        except KeyboardInterrupt:  # no waiting for the batches that they have in hand
+            torch._C._remove_worker_pids(id(shares))
+            shares._worker_pids_set = False
+            for worker in shares._workers:
+                worker.kill()
+            raise
         finally:
             shares._shutdown_workers()
 
@@ -110,12 +116,18 @@ class Feed:
         micro_batches, start = [], 0
         for part in parts:
             batch = self.task.collate(loaded[start : start + len(part)])
-            weight = float(self.task.weight(batch))
+            weight = weigh(self.task, batch, len(part))
             if not 0 <= weight < math.inf:
                 raise ConfigError(f"The task's weight method must give a count, not {weight}.")
             micro_batches.append(MicroBatch(part, batch, weight))
             start += len(part)
         return micro_batches
+
+
+def weigh(task: Task, batch: Any, rows: int) -> float:
+    """The default weight is the number of rows, which a batch's shape need not show."""
+    is_default = getattr(task.weight, "__func__", None) is Task.weight
+    return float(rows if is_default else task.weight(batch))
 
 
 def read_rows(dataset: Any, indices: list[int]) -> list[Any]:

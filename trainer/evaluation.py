@@ -105,7 +105,14 @@ class Evaluator:
 
     def _score_batch(self, each: MicroBatch) -> _Scored:
         with self.precision.autocast():
-            loss, outputs = self.engine.evaluate(each.batch)
+            match self.engine.evaluate(each.batch):
+                case (Tensor() as loss, Mapping() as outputs) if loss.numel() == 1:
+                    pass
+                case _:
+                    raise ConfigError(
+                        "The task's evaluate must return a pair: the mean loss as one number in a "
+                        "tensor, and a dict of tensors."
+                    )
         for key, value in outputs.items():
             if not isinstance(value, Tensor) or value.shape[:1] != (len(each.rows),):
                 raise ConfigError(
@@ -124,7 +131,10 @@ class Evaluator:
             key: torch.cat([each.outputs[key] for each in scored])[order]
             for key in scored[0].outputs
         }
-        metrics: dict[str, Any] = {"loss": loss, **self.engine.task.metrics(loss, outputs)}
+        own: Any = self.engine.task.metrics(loss, outputs)
+        if not isinstance(own, Mapping) or any(np.ndim(value) for value in own.values()):
+            raise ConfigError("The task's metrics must return a dict with one number per name.")
+        metrics = {"loss": loss, **own}
         return {PREFIX + key.removeprefix(PREFIX): float(value) for key, value in metrics.items()}
 
 

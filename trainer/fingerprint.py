@@ -44,13 +44,19 @@ def fingerprint_of(dataset: Any, what: str) -> str:
     return sample(SAMPLED_ROWS)
 
 
+def start_alike(first: Any, second: Any) -> bool:
+    indices = list(range(min(len(first), len(second), ROWS_READ_TWICE)))
+    return _checksum(read_rows(first, indices)) == _checksum(read_rows(second, indices))
+
+
 def _checksum(value: Any) -> str:
     digest = xxhash.xxh3_128()
     _add(digest, value)
     return digest.hexdigest()
 
 
-def _add(digest: Any, value: Any) -> None:
+def _add(digest: Any, value: Any, objects: int = 2) -> None:
+    """`objects` is how many levels of arbitrary objects are looked into."""
     if isinstance(value, Tensor):
         flat = value.detach().to_dense().cpu().reshape(-1).contiguous()
         digest.update(repr(tuple(value.shape)).encode())
@@ -61,13 +67,14 @@ def _add(digest: Any, value: Any) -> None:
     elif isinstance(value, str | bytes | int | float | None):
         digest.update(ascii(value).encode() + b",")
     elif isinstance(value, Mapping):
-        _add(digest, list(value.items()))
+        _add(digest, list(value.items()), objects)
     elif isinstance(value, list | tuple | np.ndarray):
         for item in value:
-            _add(digest, item)
+            _add(digest, item, objects)
     elif dataclasses.is_dataclass(value):
-        _add(digest, [getattr(value, field.name) for field in dataclasses.fields(value)])
+        _add(digest, [getattr(value, field.name) for field in dataclasses.fields(value)], objects)
     elif hasattr(value, "__array_interface__"):  # such as an image
         _add(digest, np.asarray(value))
     else:
-        _add(digest, type(value).__name__)
+        fields = getattr(value, "__dict__", {}) if objects > 0 else {}
+        _add(digest, [type(value).__name__, fields], objects - 1)

@@ -1,12 +1,14 @@
 """The training loop: step, record, evaluate, save, and know when to end."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from typing import TypeVar
 
 from trainer.callback import Run
 from trainer.data import Share
-from trainer.errors import TrainingFailed
+from trainer.errors import TrainerError, TrainingFailed
 from trainer.loggers.base import Logger
 from trainer.records import Recorder
 from trainer.run_folder import RunFolder, Summary
@@ -15,6 +17,8 @@ from trainer.step import Outcome
 from trainer.stopping import Interruptions
 from trainer.terminal import log
 from trainer.training import Training
+
+T = TypeVar("T")
 
 
 class Loop:
@@ -45,14 +49,12 @@ class Loop:
 
     def run(self) -> str:
         """Trains until there is a reason to end, saves, and returns the status."""
-        training, progress = self.training, self.progress
-        batches = enumerate(training.order.batches(progress.rows_seen), start=progress.step + 1)
         self._call_back("on_start")
-        with closing(training.step.feed.load(batches)) as shares:
+        with self._shares() as shares:
             while True:
                 self._confer()
                 if self._evaluation_is_due():
-                    self._evaluate()
+                    self._between_steps(self._evaluate)
                 if status := self._reason_to_end():
                     break
                 if self._save_due:
@@ -63,9 +65,29 @@ class Loop:
         self._call_back("on_end", status)
         return status
 
+    @contextmanager
+    def _shares(self) -> Iterator[Iterator[Share]]:
+        batches = self.training.order.batches(self.progress.rows_seen)
+        numbered = enumerate(batches, start=self.progress.step + 1)
+        with closing(self.training.step.feed.load(numbered)) as shares:
+            try:
+                yield shares
+            except KeyboardInterrupt as interrupt:
+                shares.throw(interrupt)  # so that it does not wait for its workers
+
+    def _between_steps(self, work: Callable[[], T]) -> T:
+        """A fault in loading or evaluating leaves the state whole, so it is saved first."""
+        try:
+            return work()
+        except Exception:
+            if self.progress.step and self.training.engine.world.size == 1:  # or others would wait
+                with suppress(TrainerError, TrainingFailed):
+                    self._save()
+            raise
+
     def _step(self, shares: Iterator[Share]) -> None:
         started, progress = time.perf_counter(), self.progress
-        share = next(shares)
+        share = self._between_steps(shares.__next__)
         rates = self.training.step.schedule.rates()
         outcome = self.training.step(share)
         progress.step += 1
@@ -115,9 +137,12 @@ class Loop:
         if metrics is None:
             return  # it is still due after a resume
         progress.evaluated_step, self._unsaved = progress.step, True
-        self.recorder.write(metrics)
         value = metrics[training.monitor.metric]
         training.step.schedule.observe(value)
+        if not math.isfinite(value):
+            log.warning(
+                "%s is %s, so this step cannot be the best.", training.monitor.metric, value
+            )
         gained = training.monitor.improves(value, progress.best["value"] if progress.best else None)
         gained = gained and self.saver.weights_are_finite()
         progress.evaluations_without_gain = 0 if gained else progress.evaluations_without_gain + 1
@@ -127,7 +152,8 @@ class Loop:
                 "metric": training.monitor.metric,
                 "value": value,
             }
-        self._call_back("on_evaluate", metrics)
+        with self.recorder.adding_evaluation(metrics):
+            self._call_back("on_evaluate", metrics)
         self._confer()
         self._save_due |= gained
         self.write_summary("running")
@@ -190,3 +216,4 @@ class Loop:
         for name, callback in self.training.callbacks.items():
             with self.training.engine.using_weights(f"callbacks.{name}", in_step=False):
                 getattr(callback, hook)(self.view, *arguments)
+            self.training.flags.check(f"callbacks.{name}")

@@ -1,7 +1,17 @@
 """How far a run has come: the numbers that a checkpoint holds besides tensors."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
+
+from trainer.errors import ConfigError
+
+
+def loggable(values: Mapping[str, Any]) -> dict[str, float]:
+    """The user's values for a record, without the keys by which records are told apart."""
+    if taken := {"step", "train/loss", "val/loss"} & values.keys():
+        raise ConfigError(f"{taken.pop()!r} is one of the trainer's own keys. Use another name.")
+    return {key: float(value) for key, value in values.items()}
 
 
 @dataclass

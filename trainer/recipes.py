@@ -38,14 +38,19 @@ class Recipes:
     @classmethod
     def read(cls, config: Config, task: Task | None = None) -> "Recipes":
         allow_local_imports()
+        for group in ("task", "optim", "sched"):
+            if is_target(getattr(config, group)):
+                raise ConfigError(f"{group} names its class with `name`, not with `_target_`.")
         optimizer = read_optimizer(config.optim, config.seed)
         if config.parallel.name == "fsdp":
             optimizer.check_shardable()
         scheduler = SchedulerRecipe.read(builder(config.sched, "sched")())
         _try_together(optimizer, scheduler, config)
+        task = task or make_task(config)
+        _check_state_methods(task)
         return cls(
             config,
-            task or make_task(config),
+            task,
             optimizer,
             scheduler,
             {name: _make_callback(name, node) for name, node in config.callbacks.items() if node},
@@ -109,6 +114,15 @@ def _try_together(optimizer: OptimizerRecipe, scheduler: SchedulerRecipe, config
         Schedule(scheduler, trial, config.train.steps, scheduler.arguments.get("mode", "min"))
 
 
+def _check_state_methods(owner: object) -> None:
+    names = ("state_dict", "load_state_dict")
+    methods = [getattr(owner, name, None) for name in names]
+    inherited = [None, *(getattr(Callback, name) for name in names)]
+    saves, loads = (getattr(each, "__func__", each) not in inherited for each in methods)
+    if saves != loads:
+        raise ConfigError(f"{type(owner).__name__} needs both {' and '.join(names)}, or neither.")
+
+
 def _make_callback(name: str, node: Any) -> Callback:
     key = f"callbacks.{name}"
     if not is_target(node):
@@ -116,6 +130,7 @@ def _make_callback(name: str, node: Any) -> Callback:
     callback = builder(node, key)()
     if not isinstance(callback, Callback):
         raise ConfigError(f"{key}._target_ must name a subclass of trainer.Callback.")
+    _check_state_methods(callback)
     hooks = [each for each in vars(Callback) if each.startswith("on_")]
     for method, _ in inspect.getmembers(type(callback), inspect.isfunction):
         if method.startswith("on_") and method not in hooks:

@@ -1,11 +1,12 @@
 """Turns steps and evaluations into the records that loggers get."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from trainer.data import Share
 from trainer.loggers.base import Logger
-from trainer.progress import Window
+from trainer.progress import Window, loggable
 from trainer.run_folder import Record
 from trainer.step import Outcome
 from trainer.training import Training
@@ -29,10 +30,21 @@ class Recorder:
         for logger in self._loggers:
             logger.step(progress.step, outcome.loss, rates["lr"])
         if progress.step % training.config.log.every == 0 or progress.step == training.total_steps:
-            self.write(self._summarise(window, outcome, rates))
+            self._write(self._summarise(window, outcome, rates))
             progress.window = Window()
 
-    def write(self, values: Mapping[str, float]) -> None:
+    @contextmanager
+    def adding_evaluation(self, metrics: Mapping[str, float]) -> Iterator[None]:
+        """Writes an evaluation's record, with whatever callbacks log in the meantime."""
+        window = self._training.progress.window
+        for_training, window.logged = window.logged, {}
+        try:
+            yield
+        finally:
+            logged, window.logged = window.logged, for_training
+            self._write({**metrics, **logged})
+
+    def _write(self, values: Mapping[str, float]) -> None:
         progress = self._training.progress
         progress.metrics |= values
         for logger in self._loggers:
@@ -46,8 +58,7 @@ class Recorder:
         training = self._training
         loss = window.weighted_loss / window.weight if window.weight else math.nan
         with training.engine.using_weights("The task's train_metrics"):
-            given = training.task.train_metrics(training.model, loss)
-            extra = {key: float(value) for key, value in given.items()}
+            extra = loggable(training.task.train_metrics(training.model, loss))
         record = {
             "train/loss": loss,
             **extra,

@@ -31,6 +31,8 @@ _OF_NO_CONSEQUENCE = (
     "log.",
     "checkpoint.",
 )
+# What these name is compared by content.
+_PLACES = ("task.train", "task.val", "task.model", "task.name", "task._object_")
 _USED_UP_AT_THE_START = ("initial_accumulator_value",)
 
 Changes = dict[str, tuple[Any, Any]]
@@ -38,7 +40,11 @@ Changes = dict[str, tuple[Any, Any]]
 
 def changes_since(checkpoint: Checkpoint, config: Config) -> Changes:
     """The settings that differ from the checkpoint's, each with its old and its new value."""
-    old, new = flatten(checkpoint.read("run")["config"]), flatten(config.saved())
+    return changes_between(checkpoint.read("run")["config"], config)
+
+
+def changes_between(saved: Mapping[str, Any], config: Config) -> Changes:
+    old, new = flatten(saved), flatten(config.saved())
     pairs = {key: (old.get(key), new.get(key)) for key in new | old if key not in _OF_THE_LAUNCH}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
@@ -70,7 +76,7 @@ def resume(recipes: Recipes, world: World, checkpoint: Checkpoint) -> Training:
     same_metric = not new_validation and saved["monitor"] == training.monitored
     _restore_rates(training, checkpoint, schedule, changes, same_metric)
     if not same_metric:
-        _forget_best(training.progress)
+        _forget_best(training)
     if _touches(changes, "callbacks."):
         training.progress.stop_requested = False
     _check_something_is_left(training, changes)
@@ -145,7 +151,11 @@ def _check_content(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
     """Refuses other data or another model. Returns whether the validation data is new."""
     for what in {**old, **new}:
         if old.get(what) != new.get(what) and what != VALIDATION_DATA:
-            raise ConfigError(f"The {what} is not what this run was trained with. {START_ANEW}")
+            both = what == "training data" and old.get(VALIDATION_DATA) != new.get(VALIDATION_DATA)
+            why = " Rows that were held out cannot join it." * both
+            raise ConfigError(
+                f"The {what} is not what this run was trained with.{why} {START_ANEW}"
+            )
     return old.get(VALIDATION_DATA) != new.get(VALIDATION_DATA)
 
 
@@ -161,10 +171,12 @@ def _check_length(training: Training, old_total: int, changes: Changes) -> None:
 
 def _check_something_is_left(training: Training, changes: Changes) -> None:
     progress, patience = training.progress, training.config.eval.patience
-    keys = ", ".join(
-        key for key in changes if key.startswith(("optim.", "sched.", "train.", "amp.", "accum."))
-    )
     ends_here = progress.step >= training.total_steps
+    too_late: tuple[str, ...] = ("optim.", "sched.", "train.", "compile")
+    if not training.evaluator or progress.evaluated_step == progress.step:
+        too_late += ("task.", "amp.", "accum.", *("eval.", "callbacks.") * ends_here)
+    harmless = (*_OF_NO_CONSEQUENCE, *_PLACES)
+    keys = ", ".join(k for k in changes if k.startswith(too_late) and not k.startswith(harmless))
     shortened = _touches(changes, "train.steps", "train.epochs")
     if keys and ends_here and not shortened:
         raise ConfigError(
@@ -177,7 +189,10 @@ def _check_something_is_left(training: Training, changes: Changes) -> None:
         raise ConfigError(f"The run stopped early, so {keys} would have no effect. Add {lift}.")
 
 
-def _forget_best(progress: Progress) -> None:
+def _forget_best(training: Training) -> None:
+    progress = training.progress
+    if progress.step >= training.total_steps:
+        progress.evaluated_step = 0  # the last evaluation is due again
     if progress.best:
         log.info("  The monitored metric or its data is new, so the best so far no longer counts.")
     progress.best, progress.evaluations_without_gain = None, 0

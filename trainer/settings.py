@@ -208,6 +208,9 @@ def _read(section: Any, values: Any, prefix: str, given: list[str]) -> Any:
 
 
 def _unknown(prefix: str, key: str, value: Any, known: list[str], given: list[str]) -> str:
+    if "." in key:
+        first, _, rest = key.partition(".")
+        return f"In YAML, {key} is written with nesting: `{first}:`, and `{rest}:` indented below."
     inner = next(iter(flatten(value)), None) if isinstance(value, Mapping) else None
     whole = prefix + key + (f".{inner}" if inner else "")
     last = whole.rpartition(".")[2]

@@ -20,6 +20,8 @@ from trainer.precision import Precision
 from trainer.schedulers.schedule import Schedule
 from trainer.seeding import derive, seed_everything
 
+LARGEST_STATISTIC = 1 << 16  # elements; a larger buffer is too dear to copy at every step
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -57,16 +59,22 @@ class Step:
     def __post_init__(self) -> None:
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         self._needs_closure = needs_closure(self.optimizer)
-        norms = [m for m in self.engine.model.modules() if getattr(m, "track_running_stats", False)]
-        self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
+        # By owner and name, since a module may replace a buffer rather than update it.
+        self._statistics = [
+            (module, name)
+            for module in self.engine.model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+            and buffer.numel() <= LARGEST_STATISTIC
+        ]
 
     def __call__(self, share: Share) -> Outcome:
-        statistics = [buffer.clone() for buffer in self._statistics]
+        statistics = [getattr(module, name).detach().clone() for module, name in self._statistics]
         outcome = self._gradient(share)
         if outcome.skipped:
-            # The schedule stands still, and BatchNorm forgets the batch too.
-            for buffer, before in zip(self._statistics, statistics, strict=True):
-                buffer.copy_(before)
+            # The schedule stands still, and running statistics forget the batch too.
+            for (module, name), before in zip(self._statistics, statistics, strict=True):
+                getattr(module, name).data = before
             return outcome
         if outcome.weight:
             self._update(share, outcome)

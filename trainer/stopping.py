@@ -10,6 +10,8 @@ from typing import Any
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not nohup
+    STOP_SIGNALS.append(signal.SIGHUP)
 
 SECONDS_TO_EXIT = 1.5
 SLOW_DISK = 100e6  # bytes per second, assumed until a save has been timed

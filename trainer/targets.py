@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainer.arguments import check_arguments
+from trainer.arguments import check_arguments, parameters_of, require_arguments
 from trainer.errors import ConfigError
 from trainer.registry import import_object
 
@@ -40,11 +41,28 @@ def _target_builder(node: Mapping[str, Any], key: str) -> Callable[[], Any]:
     given = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
     positional, partial = node.get("_args_", []), node.get("_partial_", False)
     if _has_signature(target):
-        given = check_arguments(target, given, key, complete=not (positional or partial))
+        given = check_arguments(target, given, key, complete=False)
+        try:
+            if not (positional or partial):
+                require_arguments(target, given, key)
+        except ConfigError as error:
+            as_it_is = f", or {key}._partial_=true for the function itself"
+            raise ConfigError(f"{error}{as_it_is * inspect.isfunction(target)}") from None
+        given = {name: _as_tensor_if_wanted(target, name, value) for name, value in given.items()}
     build = builder(given, key) if node.get("_recursive_", True) else lambda: given
     build_positional = builder(positional, f"{key}._args_")
     call = functools.partial(functools.partial, target) if partial else target
     return lambda: call(*build_positional(), **build())
+
+
+def _as_tensor_if_wanted(target: Callable[..., Any], name: str, value: Any) -> Any:
+    """A list for an argument such as CrossEntropyLoss's `weight`, which takes only a tensor."""
+    parameter = parameters_of(target).get(name)
+    wanted = re.findall(r"[\w.]+", str(parameter.annotation)) if parameter else []
+    kinds = {word.rpartition(".")[2] for word in wanted} - {"None", "Optional", "class"}
+    if isinstance(value, list) and kinds == {"Tensor"}:
+        return {"_target_": "torch.Tensor", "_args_": [value]}
+    return value
 
 
 def _has_signature(target: Callable[..., Any]) -> bool:

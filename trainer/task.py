@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 from trainer.batches import count_rows
 from trainer.errors import ConfigError
+from trainer.terminal import log
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,13 @@ class Task(ABC):
         """Writes the model into an empty folder. `adapter` asks for LoRA weights left unmerged."""
         if adapter:
             raise ConfigError("--adapter needs a run that was trained with task.lora.")
-        # Copies, so that tied weights are there under each name and load_state_dict takes the file.
-        weights = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
-        save_file(weights, folder / "model.safetensors")
+        write_weights(model.state_dict(), folder)
+
+
+def write_weights(state: Mapping[str, Any], folder: Path) -> None:
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    if others := [name for name in state if name not in tensors]:
+        log.warning("Only tensors are exported. load_weights also gives %s.", ", ".join(others))
+    # Copies, so that tied weights are there under each name and load_state_dict takes the file.
+    copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    save_file(copies, folder / "model.safetensors")

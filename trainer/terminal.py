@@ -1,6 +1,7 @@
 """Progress on stderr: a live bar on a terminal, plain lines anywhere else."""
 
 import logging
+import os
 import re
 import sys
 import time
@@ -13,8 +14,22 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 log = logging.getLogger("trainer")
 
+
+class _Stderr(Console):
+    """Carries on when nobody reads any more, as after Ctrl-C on `trainer | tee`: a run must save."""
+
+    def on_broken_pipe(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+    def _check_buffer(self) -> None:
+        try:
+            super()._check_buffer()
+        except OSError:  # the terminal has hung up
+            self.on_broken_pipe()
+
+
 # Users' text is never read as markup, and lines are left whole so that commands can be pasted.
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = _Stderr(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 SECONDS_BETWEEN_PLAIN_LINES = 10
 
@@ -113,6 +128,12 @@ def print_result(text: str) -> None:
 def visible(text: str) -> str:
     """Control characters in users' text are shown, not obeyed."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def counted(number: float, noun: str) -> str:
+    """Such as "1 row" and "2,000 rows"."""
+    ending = "" if number == 1 else "es" if noun.endswith(("s", "tch")) else "s"
+    return f"{number:,.2f}".rstrip("0").rstrip(".") + f" {noun}{ending}"
 
 
 def duration(seconds: float) -> str:

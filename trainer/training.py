@@ -8,6 +8,7 @@ from torch import nn
 from trainer.callback import Callback
 from trainer.engines import Engine
 from trainer.evaluation import Evaluator, Monitor
+from trainer.flags import Flags
 from trainer.optim.state import NamedOptimizerState
 from trainer.order import RowOrder
 from trainer.progress import Progress
@@ -33,6 +34,7 @@ class Training:
 
     def __post_init__(self) -> None:
         self.optimizer_state = NamedOptimizerState(self.model, self.step.optimizer)
+        self.flags = Flags(self.model)
 
     @property
     def model(self) -> nn.Module:
@@ -50,6 +52,7 @@ class Training:
         """Whatever else has `state_dict` and `load_state_dict` in this run, by its part's name."""
         parts = {
             "scaler": self.step.precision.scaler,
+            "flags": self.flags if self.callbacks else None,
             "ema": self.step.average,
             "task": self.task if hasattr(self.task, "state_dict") else None,
         }

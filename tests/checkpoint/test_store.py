@@ -30,6 +30,8 @@ def test_rotation_keeps_the_newest_and_the_best(tmp_path):
     assert [load_weights(tmp_path, which)["w"][0] for which in ("best", "last", 4)] == [1, 5, 4]
     with pytest.raises(CheckpointError, match="It has steps 1, 4, 5"):
         load_weights(tmp_path, 3)
+    with pytest.raises(CheckpointError, match="has step 5"):
+        filled(tmp_path, [2])
 
 
 def test_a_save_is_a_snapshot_that_is_written_in_the_background(tmp_path):

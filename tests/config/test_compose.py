@@ -144,6 +144,19 @@ def test_the_command_line_replaces_an_experiments_option_with_its_keys(conf):
     assert compose(["experiment=a", "optim=adamw"], folders).optim["betas"] == [0.5, 0.5]
 
 
+def test_an_experiment_can_rename_a_class_and_clear_a_mapping(conf):
+    text = "defaults: [override /optim: muon]\noptim: {rest: null}\nsched: {name: StepLR}"
+    config = compose(["experiment=a"], conf("experiment/a.yaml", text))
+    assert (config.optim["rest"], config.sched) == (None, {"name": "StepLR"})
+
+
+def test_a_config_dir_changes_nothing_in_a_resume_that_does_not_name_it(conf):
+    folders = conf("optim/adamw.yaml", "name: AdamW\nlr: 0.5")
+    first = compose(["optim.lr=0.001"], folders)
+    assert compose([], folders, first.saved()) == first
+    assert compose(["optim=adamw"], folders, first.saved()).optim["lr"] == 0.5
+
+
 CLEAN = "# @package _global_\n# café\ntrain:\n  steps: 7\noptim:\n  lr: 1e-2\n"
 
 
@@ -177,6 +190,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("experiment/a.yaml", "train: {steps: 1, epochs: 1}", "experiment/a.yaml sets both"),
         ("experiment/a.yaml", "defaults: [{override /optim: radm}]", "Did you mean radam"),
         ("experiment/a.yaml", "optim: radam", "override /optim: radam"),
+        ("experiment/a.yaml", "defaults: [/optim: sgd]", "override /optim: OPTION"),
+        ("experiment/a.yaml", "optim.lr: 1", "nesting"),
         ("experiment/a.yaml", BOMB, "limit"),
         ("experiment/a.yaml", "a: " + "[" * 5000, "limit"),
         ("experiment/a.yaml", "a: &a [*a]", "limit"),
@@ -205,6 +220,7 @@ def test_a_saved_config_reads_back_as_it_was(tmp_path_factory, value):
         "optim=lbfgs sched=plateau train.epochs=2 accum=fixed accum.steps=3 amp=fp16",
         "experiment=shakespeare_cpu task.train=x",
         "experiment=shakespeare_cpu task.train=x optim=muon sched=wsd",
+        "~optim.betas",
         "optim.name=SGD optim.lr=0.1 task=custom task.name=a.B task.width=3",
     ],
 )

@@ -80,7 +80,10 @@ def test_predict_eval_and_export_work_without_the_training_text(text, capsys):
     model.load_state_dict(load_file("out/model.safetensors"))
     assert model.head.weight.equal(load_weights("run", "best")["embedding.weight"])
     assert execute(["export", "run", "out"]) == 2
-    assert execute(["eval", "run", "optim.lr=1"]) == 2
+    for useless in ("eval run optim.lr=1", "eval run task.dropout=0.1", "export run new amp=bf16",
+                    "predict run --prompt a task.val=new.txt"):  # fmt: skip
+        assert execute(useless.split()) == 2
+        assert "has no effect" in capsys.readouterr().err
 
 
 def test_a_resume_follows_a_moved_text_and_refuses_other_text_or_heads(text):

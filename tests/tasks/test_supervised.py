@@ -19,6 +19,7 @@ def points(rows=30, seed=0):
     return TensorDataset(inputs, labels)
 
 
+FUNCTION = "task.loss._target_=torch.nn.functional.cross_entropy"
 LINEAR = [
     "task=supervised",
     "task.model={_target_:torch.nn.Linear,in_features:4,out_features:3}",
@@ -29,7 +30,7 @@ LINEAR = [
 
 def test_class_weights_and_ignored_targets_survive_accumulation(in_tmp):
     words = [f"task.val={{_target_:{__name__}.points,seed:1}}", "accum=fixed", "accum.steps=7"]
-    words += ["task.loss.weight={_target_:torch.tensor,_args_:[[1.0,5.0,0.2]]}", "optim=sgd"]
+    words += ["task.loss.weight=[1,5,0.2]", "optim=sgd"]
     summary = trainer.run(
         [*LINEAR, *words, "optim.lr=0.1", "sched=constant", "train.clip_norm=null"]
     )
@@ -54,6 +55,9 @@ def test_class_weights_and_ignored_targets_survive_accumulation(in_tmp):
         ("task.model._target_=torch.nn.Lineer", "Did you mean Linear"),
         ("task.model=resnet", "task.model._target_="),
         ("task.loss.reduction=sum", "must be a mean"),
+        (f"{FUNCTION} task.loss._partial_=true task.loss.reduction=sum", "must be a mean"),
+        (FUNCTION, "task.loss._partial_=true"),
+        ("optim._target_=torch.optim.SGD", "with `name`"),
         ("task.val_fraction=0 eval.patience=2", "without validation data"),
         ("task.val_fraction=0 sched=plateau", "follows a validation metric"),
         ("eval.monitor=acuracy", "Did you mean val/accuracy"),

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from trainer.arguments import Count, NotNegative, Positive, coerce
 from trainer.errors import ConfigError, did_you_mean
+from trainer.paths import user_path
 
 ABOUT = """\
 Trains a model from a config. A run's result depends on its config, not on how
@@ -71,7 +72,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    return user_path(text)
 
 
 def _picture(text: str) -> Path:

@@ -20,6 +20,7 @@ from trainer.commands.report import as_table, facts, groups_of
 from trainer.config.request import Request
 from trainer.distributed import World
 from trainer.errors import DamagedCheckpoint
+from trainer.paths import user_path
 from trainer.precision import Precision, choose_device
 from trainer.recipes import Recipes, read_optimizer
 from trainer.resuming import Changes, changes_since, resume
@@ -91,7 +92,7 @@ def _build(recipes: Recipes, request: Request, tries: int = 3) -> tuple[Training
 
 def _warn_if_occupied(request: Request) -> None:
     if (run_dir := request.config.run_dir) and not request.config.resume:
-        folder = RunFolder(Path(run_dir).expanduser())
+        folder = RunFolder(user_path(run_dir))
         if folder.path.is_dir() and folder.is_occupied():
             log.warning("%s is not empty, so training there needs resume=auto.", folder.path)
 

@@ -17,7 +17,7 @@ from trainer.registry import Entry
 from trainer.run_folder import Summary
 from trainer.settings import Config
 from trainer.task import Task
-from trainer.terminal import console, duration, log, named_values
+from trainer.terminal import console, counted, duration, log, named_values
 from trainer.training import Training
 
 MOST_GROUPS_SHOWN = 8
@@ -60,7 +60,8 @@ def as_table(labelled: Mapping[str, str]) -> str:
             for line in text.split("\n")
             for piece in textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
         ]
-        lines.append(label.ljust(indent) + ("\n" + " " * indent).join(wrapped))
+        whole = label == "folder"  # to be copied
+        lines.append(label.ljust(indent) + (text if whole else ("\n" + " " * indent).join(wrapped)))
     return "\n".join(lines)
 
 
@@ -81,7 +82,7 @@ def groups_of(training: Training) -> list[dict[str, Any]]:
 
 def report_end(summary: Summary, config: Config, task: Task | None, in_sweep: bool) -> None:
     ending = {
-        "finished": f"Finished {summary.step:,} steps",
+        "finished": f"Finished {counted(summary.step, 'step')}",
         "early_stopped": f"Stopped early at step {summary.step:,} of {summary.total_steps:,}",
         "stopped": f"Stopped at step {summary.step:,} of {summary.total_steps:,}",
     }[summary.status]
@@ -135,7 +136,7 @@ def _next_commands(summary: Summary, config: Config, task: Task | None) -> list[
 def _device(training: Training) -> str:
     world, engine = training.engine.world, training.engine
     device = world.device
-    detail = f"{torch.get_num_threads()} threads" if device.type == "cpu" else ""
+    detail = counted(torch.get_num_threads(), "thread") if device.type == "cpu" else ""
     if device.type == "cuda":
         detail = torch.cuda.get_device_name(device)
     parts = [f"{device.type} ({detail})" if detail else device.type, training.step.precision.name]
@@ -173,34 +174,27 @@ def _group_lines(training: Training) -> list[str]:
 def _length(training: Training) -> str:
     order, progress = training.order, training.progress
     left = (training.total_steps - progress.step) / order.steps_per_epoch
-    epochs = progress.rows_seen / order.rows + left
-    return (
-        f"{training.total_steps:,}, which is {epochs:.3g} epochs of {order.rows:,} rows "
-        f"({order.steps_per_epoch:,} steps each)"
-    )
+    epochs = counted(round(progress.rows_seen / order.rows + left, 2), "epoch")
+    each = f"{counted(order.rows, 'row')} in {counted(order.steps_per_epoch, 'step')}"
+    return f"{training.total_steps:,}, which is {epochs} of {each}"
 
 
 def _batch(training: Training) -> str:
-    splitter, rows = (
-        training.step.feed.splitter,
-        min(training.order.batch_size, training.order.rows),
-    )
-    processes = f"{splitter.processes} processes" if splitter.processes > 1 else "1 process"
+    splitter, order = training.step.feed.splitter, training.order
+    rows, processes = min(order.batch_size, order.rows), counted(splitter.processes, "process")
+    step = f"{counted(rows, 'row')} per step"
     if splitter.lengths is not None:
         cap = f" of at most {splitter.max_tokens:,} tokens" if splitter.max_tokens else ""
-        return f"{rows} rows per step over {processes}, in micro-batches{cap} cut by length"
-    each = -(-rows // (splitter.processes * splitter.passes))
-    passes = f"{splitter.passes} micro-batches" if splitter.passes > 1 else "1 pass"
-    about = "up to " * (each * splitter.processes * splitter.passes != rows)
-    return f"{rows} rows per step = {processes} x {passes} x {about}{each} rows"
+        return f"{step} over {processes}, in micro-batches{cap} cut by length"
+    each, rest = divmod(rows, splitter.processes * splitter.passes)
+    size = f"up to {counted(each + 1, 'row')}" if rest else counted(each, "row")
+    return f"{step} = {processes} x {counted(splitter.passes, 'micro-batch')} x {size}"
 
 
 def _evaluation(training: Training) -> str:
     if not training.monitor:
         return "none: the task has no validation data"
-    every = training.eval_every
-    when = f"every {every:,} steps" if every and every < training.total_steps else "at the end"
-    best = "lowest" if training.monitor.mode == "min" else "highest"
-    return (
-        f"{training.rows['val']:,} rows {when}; the best has the {best} {training.monitor.metric}"
-    )
+    every = training.eval_every or training.total_steps
+    when = f"every {counted(every, 'step')}" if every < training.total_steps else "at the end"
+    best = f"{'lowest' if training.monitor.mode == 'min' else 'highest'} {training.monitor.metric}"
+    return f"{counted(training.rows['val'], 'row')} {when}; the best has the {best}"

@@ -10,6 +10,7 @@ from trainer.checkpoint.locate import find_checkpoint, is_checkpoint, newest_who
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.request import Request
 from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint
+from trainer.paths import user_path
 from trainer.progress import Progress
 from trainer.run_folder import RunFolder, new_run_path, writing_to
 from trainer.terminal import log
@@ -26,7 +27,7 @@ class Site:
         """Locks the folder and finds the checkpoint. A refusal after this has changed nothing."""
         origin, run_dir = request.origin, request.config.run_dir
         home = _run_to_continue(origin) if origin else None
-        path = Path(run_dir).expanduser() if run_dir else home or new_run_path()
+        path = user_path(run_dir) if run_dir else home or new_run_path()
         folder = RunFolder(path)
         locks.enter_context(folder.locked())
 

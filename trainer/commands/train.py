@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from trainer.build import build, calibrate
 from trainer.commands.report import as_table, facts, report_end
 from trainer.commands.site import Site
-from trainer.config.request import Request, as_yaml
+from trainer.config.request import Request, as_yaml, config_in
 from trainer.distributed import World, join
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
 from trainer.loggers.base import Logger, Start
@@ -16,7 +16,7 @@ from trainer.loggers.history import History
 from trainer.loggers.terminal import Terminal
 from trainer.loop import Loop
 from trainer.recipes import Recipes
-from trainer.resuming import changes_since, is_of_consequence, resume
+from trainer.resuming import changes_between, changes_since, is_of_consequence, resume
 from trainer.run_folder import RunFolder, Summary, writing_to
 from trainer.settings import seconds_in
 from trainer.stopping import Interruptions
@@ -57,9 +57,19 @@ def train(
 
 def _already_complete(site: Site, recipes: Recipes) -> Summary | None:
     summary, checkpoint = site.folder.summary(), site.checkpoint
+    if summary and not checkpoint and summary.status not in ("running", "failed"):
+        changes = changes_between(config_in(site.folder) or {}, recipes.config)
+        if summary.is_complete and not is_of_consequence(changes):
+            return summary
+        raise ConfigError(
+            f"The run in {site.folder.path} reached step {summary.step}, but its checkpoints are "
+            "gone. Starting again would erase its records: remove the folder, or choose another."
+        )
     if not (summary and summary.is_complete and checkpoint and checkpoint.step == summary.step):
         return None
-    return None if is_of_consequence(changes_since(checkpoint, recipes.config)) else summary
+    changes = changes_since(checkpoint, recipes.config)
+    # A tracker that is new to the run can still be given its history.
+    return None if is_of_consequence(changes) or "log.to" in changes else summary
 
 
 def _prepare(recipes: Recipes, world: World, site: Site) -> Training:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from trainer.build import build_model, make_evaluator
@@ -16,23 +15,33 @@ from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.checkpoint.weights import final_weights
 from trainer.config.compose import compose
+from trainer.config.interpolation import FILE_TASKS
 from trainer.config.request import as_yaml, saved_config
 from trainer.distributed import World
 from trainer.engines import Engine
 from trainer.errors import ConfigError, DataError
 from trainer.feeds import make_feed
 from trainer.files.write import write_rows
+from trainer.paths import user_path
 from trainer.precision import Precision, choose_device
 from trainer.recipes import GIVEN_AS_OBJECT, make_task
 from trainer.resuming import changes_since
 from trainer.run_folder import json_safe
 from trainer.seeding import derive, seed_everything
 from trainer.settings import Config
-from trainer.task import Sampling, Task
+from trainer.task import Sampling, Task, write_weights
 from trainer.terminal import log
 from trainer.weights import load_exactly
 
-_ALWAYS_OF_USE = ("task.", "device", "amp.")
+# The settings that each command reads. Of a shipped task's, it is known which it does not.
+_READS = {
+    "eval": ("task.", "device", "amp.", "eval.batch_size", "accum.", "train.workers"),
+    "predict": ("task.", "device", "amp.", "seed"),
+    "export": ("task.", "device"),
+}
+_FOR_TRAINING = ("dropout", "lora_dropout", "gradient_checkpointing", "span_penalty")
+_FOR_EVALUATING = ("train", "val", "val_fraction", "label")
+_OF_THE_BASE_MODEL = ("model", "revision")
 
 
 @dataclass(frozen=True)
@@ -43,31 +52,17 @@ class Trained:
     config: Config
 
     @classmethod
-    def open(
-        cls, run: str, which: str | None, words: Sequence[str], of_use: tuple[str, ...] = ()
-    ) -> "Trained":
+    def open(cls, command: str, run: str, which: str | None, words: Sequence[str]) -> "Trained":
         checkpoint = find_checkpoint(run, which)
         saved = saved_config(checkpoint.path)
         saved["device"] = "auto"  # the weights may be used on another machine
         config = compose(words, saved=saved)
-        changed = [
-            *changes_since(checkpoint, config),
-            *(k for k in ("run_dir", "resume") if getattr(config, k)),
-        ]
-        for key in changed:
-            if not key.startswith(_ALWAYS_OF_USE + of_use):
-                raise ConfigError(f"{key} has no effect on this command. Remove it.")
-        kind = (
-            "best"
-            if checkpoint.step == checkpoint.best_step
-            else "last"
-            if which in (None, "last")
-            else ""
-        )
-        is_named = Path(run).expanduser().samefile(checkpoint.path)
+        changed = [key for key in ("run_dir", "resume") if getattr(config, key)]
+        for key in [*changes_since(checkpoint, config), *changed]:
+            if not _takes_effect(key, command, config):
+                raise ConfigError(f"{key} has no effect on `trainer {command}`. Remove it.")
         averaged = ", with its averaged weights" * ("ema" in checkpoint.parts)
-        which_one = "checkpoint" if is_named or not kind else f"{kind} checkpoint"
-        log.info("Using the %s, step %d%s.", which_one, checkpoint.step, averaged)
+        log.info("Using %s, step %d%s.", _name(checkpoint, run, which), checkpoint.step, averaged)
         return cls(checkpoint, config)
 
     def load(self) -> tuple[Task, nn.Module]:
@@ -82,8 +77,7 @@ class Trained:
 
 
 def evaluate(run: str, which: str | None, words: Sequence[str]) -> None:
-    of_use = ("eval.batch_size", "accum.", "train.workers")
-    trained = Trained.open(run, which, words, of_use)
+    trained = Trained.open("eval", run, which, words)
     config, world = trained.config, World(choose_device(trained.config.device))
     task, model = trained.load()
     if not (feed := make_feed(task, "val", config, world)):
@@ -110,7 +104,7 @@ def predict(
         and Path(source).samefile(output)
     ):
         raise ConfigError(f"--output {output} is the input. Choose another name.")
-    trained = Trained.open(run, which, words, of_use=("seed",))
+    trained = Trained.open("predict", run, which, words)
     device = choose_device(trained.config.device)
     task, model = trained.load()
     model.to(device)
@@ -133,10 +127,10 @@ def predict(
 
 
 def export(run: str, which: str | None, words: Sequence[str], out: str, adapter: bool) -> None:
-    folder = Path(out).expanduser().resolve()
+    folder = user_path(out).resolve()
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise ConfigError(f"{out} exists and is not an empty folder. Choose another, or remove it.")
-    trained = Trained.open(run, which, words)
+    trained = Trained.open("export", run, which, words)
     staging = folder.with_name(f".{folder.name}.partial")
     try:
         shutil.rmtree(staging, ignore_errors=True)
@@ -153,10 +147,25 @@ def export(run: str, which: str | None, words: Sequence[str], out: str, adapter:
     log.info("Exported to %s: %s", out, ", ".join(sorted(path.name for path in folder.iterdir())))
 
 
+def _takes_effect(key: str, command: str, config: Config) -> bool:
+    section, _, name = key.partition(".")
+    if section != "task" or config.task["name"] not in FILE_TASKS:
+        return key.startswith(_READS[command])
+    if name in _OF_THE_BASE_MODEL:
+        return bool(config.task.get("lora"))  # any other checkpoint holds the whole model
+    unread = _FOR_TRAINING + _FOR_EVALUATING * (command == "predict")
+    return command != "export" and name not in unread
+
+
+def _name(checkpoint: Checkpoint, run: str, which: str | None) -> str:
+    if user_path(run).samefile(checkpoint.path) or which not in (None, "best", "last"):
+        return "the checkpoint"
+    return f"the {'best' if checkpoint.step == checkpoint.best_step else 'last'} checkpoint"
+
+
 def _export_into(folder: Path, trained: Trained, adapter: bool) -> None:
     if trained.config.task.get(GIVEN_AS_OBJECT) and not adapter:
-        weights = {name: value.clone() for name, value in final_weights(trained.checkpoint).items()}
-        save_file(weights, folder / "model.safetensors")
+        write_weights(final_weights(trained.checkpoint), folder)
     else:
         task, model = trained.load()
         task.export(model, folder, adapter)

@@ -55,10 +55,15 @@ def compose_values(
     else:
         _, defaults = files.choose([])
         picked = choices.keys() | {g for g in options if options[g] != defaults.get(g)}
-        picked |= {layer.group for layer in layers if layer.from_user}
         values = _over_saved(saved, layers, picked)
     values.pop("hydra", None)
-    _apply(values, [each for each in overrides if not files.is_group(each.key)])
+    settings = [each for each in overrides if not files.is_group(each.key)]
+    if saved is not None:  # a repeated command's ~key has had its effect
+        present = {
+            key.rsplit(".", n)[0] for key in flatten(values) for n in range(key.count(".") + 1)
+        }
+        settings = [each for each in settings if each.sign != "~" or each.key in present]
+    _apply(values, settings)
     return resolve(values, {field.name for field in fields(Config)}) if resolved else values
 
 
@@ -71,6 +76,8 @@ def run_keys(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> di
     for layer in files.choose(list(group_choices(overrides, files, None).values()))[0]:
         values |= layer.values
     _apply(values, [each for each in overrides if each.key in _RUN_KEYS])
+    if empty := [key for key in _RUN_KEYS if values.get(key) == ""]:
+        raise ConfigError(f"{empty[0]} is empty, as from an unset variable. Give a folder or null.")
     if any("${" in str(values.get(key)) for key in _RUN_KEYS):
         values = compose_values(words, config_dirs)
     return {key: values.get(key) and str(values[key]) for key in ("resume", "run_dir")}

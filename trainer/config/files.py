@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.errors import ConfigError, did_you_mean
 from trainer.files.text import read_text
+from trainer.paths import user_path
 
 USER = "user"
 LARGEST_FILE = 1 << 20  # bytes
@@ -77,7 +78,11 @@ class ConfigFiles:
         except (HydraException, ValueError, RecursionError) as error:
             if isinstance(error, ConfigError):
                 raise
-            raise ConfigError(f"Cannot compose the config: {error}") from None
+            reason = str(error)
+            if twice := re.match(r"Multiple values for (\w+)|(\w+) appears more than once", reason):
+                group = twice[1] or twice[2]
+                reason = f"{group} is picked twice. In a file, write `override /{group}: OPTION`."
+            raise ConfigError(f"Cannot compose the config: {reason}") from None
         parents = {each.config_path: each.parent for each in found.defaults}
         layers = []
         for each in found.defaults:
@@ -172,7 +177,7 @@ def _check_size(text: str, path: Path) -> None:
 
 def _checked_folder(folder: Path) -> Path:
     """Refuses files that Hydra would pass over without a word."""
-    folder = folder.expanduser()
+    folder = user_path(folder)
     if not folder.is_dir():
         raise ConfigError(f"--config-dir {folder} is not a folder. Give the one that holds optim/.")
     if (folder / "config.yaml").exists():

@@ -30,7 +30,12 @@ def lay_over(values: dict[str, Any], layer: Mapping[str, Any], source: str) -> N
                 f"{source} cannot pick an option as `{group}: {option}`. Put it at the top as "
                 f"`defaults: [override /{group}: {option}]`."
             )
-    _merge(values, layer)
+        renames = isinstance(option, Mapping) and "name" in option and group in values
+        if renames and source.startswith("experiment/"):
+            _drop_keys_of_other_name(values, group, layer[group]["name"])
+    # A bare `train:` line leaves the section as it is.
+    bare = [key for key, new in layer.items() if new is None and isinstance(values.get(key), dict)]
+    _merge(values, {key: new for key, new in layer.items() if key not in bare})
     for section, twins in TWINS.items():
         given = layer.get(section)
         said = [key for key in twins if isinstance(given, Mapping) and given.get(key) is not None]
@@ -69,6 +74,11 @@ def remove(values: dict[str, Any], key: str) -> None:
     del holder[last]
 
 
+def _drop_keys_of_other_name(values: dict[str, Any], group: str, name: Any) -> None:
+    if values[group].get("name") not in (name, "???"):
+        values[group] = carried_over(group, values[group], {})
+
+
 def _holder(values: dict[str, Any], key: str) -> tuple[Any, Any]:
     holder: Any = values
     *path, last = key.split(".")
@@ -97,8 +107,8 @@ def _merge(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
         old = values.get(key)
         if isinstance(new, Mapping) and isinstance(old, dict) and not _other_target(old, new):
             _merge(old, new)
-        elif not (new is None and isinstance(old, dict) and "_target_" not in old):
-            values[key] = copy.deepcopy(new)  # a bare `train:` line leaves the section as it is
+        else:
+            values[key] = copy.deepcopy(new)
 
 
 def _other_target(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from trainer.config.compose import compose, run_keys, sweep_settings
 from trainer.config.files import read_yaml
 from trainer.config.overrides import escape
 from trainer.errors import CheckpointError, ConfigError, TrainerError
+from trainer.paths import user_path
 from trainer.run_folder import RunFolder
 from trainer.settings import Config
 
@@ -41,7 +42,10 @@ class Request:
 def saved_config(run: Path) -> dict[str, Any]:
     """The config in force in a run, or the one that a checkpoint was saved with."""
     if RunFolder(run).config.is_file():
-        values: Any = OmegaConf.to_container(read_yaml(RunFolder(run).config)[0])
+        try:
+            values: Any = OmegaConf.to_container(read_yaml(RunFolder(run).config)[0])
+        except TrainerError as error:
+            raise ConfigError(f"{error} Fix it, or remove it to use the checkpoint's.") from None
         if all(isinstance(values.get(group), dict) for group in ("task", "optim", "sched")):
             return dict(values)
     from trainer.checkpoint.locate import find_checkpoint
@@ -72,12 +76,12 @@ def _origin(resume: str | None, run_dir: str | None) -> Path | None:
     if resume == "auto":
         if not run_dir:
             raise ConfigError("resume=auto needs a folder to look in. Add run_dir=...")
-        folder = RunFolder(Path(run_dir).expanduser())
+        folder = RunFolder(user_path(run_dir))
         saved = [*folder.checkpoints.glob("step-*"), *folder.checkpoints.glob(".replaced-*")]
         return folder.path if saved else None
     if not resume:
         return None
-    path = Path(resume).expanduser()
+    path = user_path(resume)
     if not path.is_dir():
         raise CheckpointError(
             f"resume={resume} is not a folder. Give a run's folder or one of its checkpoints, "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.batches import to_device
+from trainer.data import weigh
 from trainer.engines.single import Engine
 from trainer.errors import ConfigError
 from trainer.settings import Parallel
@@ -34,8 +35,8 @@ class InPortions:
     def collate(self, rows: list[Any]) -> Portions:
         cuts = np.array_split(np.arange(len(rows)), min(self.gpus, len(rows)))
         batches = [self.task.collate(rows[cut[0] : cut[-1] + 1]) for cut in cuts]
-        weighed = [(batch, float(self.task.weight(batch))) for batch in batches]
-        return [(batch, weight) for batch, weight in weighed if weight]
+        weights = [weigh(self.task, b, len(cut)) for b, cut in zip(batches, cuts, strict=True)]
+        return [(batch, weight) for batch, weight in zip(batches, weights, strict=True) if weight]
 
     def weight(self, portions: Portions) -> float:
         return sum(weight for _, weight in portions)

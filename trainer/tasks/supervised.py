@@ -33,7 +33,8 @@ class Supervised(Task):
                 raise ConfigError(f"task.{key} must name what to build: task.{key}._target_=...")
         if val is not None and val_fraction is not None:
             raise ConfigError("task.val_fraction has no effect with task.val. Give one of them.")
-        if getattr(loss, "reduction", "mean") not in ("mean", "batchmean"):
+        settings = getattr(loss, "keywords", None) or getattr(loss, "__dict__", {})
+        if settings.get("reduction", "mean") not in ("mean", "batchmean"):
             raise ConfigError("The loss must be a mean, to be split. Remove task.loss.reduction.")
         if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
             raise ConfigError(

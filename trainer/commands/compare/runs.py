@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer.config.request import config_in
 from trainer.errors import ConfigError
+from trainer.paths import user_path
 from trainer.run_folder import Record, RunFolder, Summary
 from trainer.settings import flatten
 from trainer.terminal import log
@@ -69,7 +70,7 @@ class Run:
 
 def find_runs(places: Sequence[str]) -> list[Run]:
     paths: dict[Path, Path] = {}
-    for place in (Path(each).expanduser() for each in places):
+    for place in (user_path(each) for each in places):
         if place.is_file() and len(places) > 1:
             continue  # as from `sweep/*`, which takes in multirun.yaml too
         if not place.is_dir():

@@ -24,6 +24,7 @@ from trainer.config.overrides import Override, escape
 from trainer.config.sweeps import Point, SweepWords
 from trainer.errors import ConfigError
 from trainer.launchers import launched_place
+from trainer.paths import user_path
 from trainer.run_folder import RunFolder, new_run_path
 from trainer.terminal import log, progress, show
 
@@ -50,7 +51,7 @@ def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
     _refuse_resume_of_sweep(keys["resume"])
     configs = checked_configs(words)
 
-    folder = RunFolder(Path(keys["run_dir"]).expanduser() if keys["run_dir"] else new_run_path())
+    folder = RunFolder(user_path(keys["run_dir"]) if keys["run_dir"] else new_run_path())
     resumes = bool(keys["resume"]) or "resume" in words.axes
     with folder.locked():
         _check_folder(folder, resumes)
@@ -73,7 +74,7 @@ def _check_jobs(jobs: Jobs, points: list[Point]) -> None:
 
 
 def _refuse_resume_of_sweep(resume: str | None) -> None:
-    if resume and resume != "auto" and (Path(resume).expanduser() / "multirun.yaml").exists():
+    if resume and resume != "auto" and (user_path(resume) / "multirun.yaml").exists():
         raise ConfigError(
             f"{resume} is a sweep. Repeat its command with run_dir={resume} resume=auto."
         )
