@@ -16,7 +16,7 @@ log = logging.getLogger("trainer")
 
 
 class _Stderr(Console):
-    """Carries on when nobody reads any more, as after Ctrl-C on `trainer | tee`: a run must save."""
+    """Carries on when nobody reads, as after Ctrl-C on `trainer | tee`, so that the run saves."""
 
     def on_broken_pipe(self) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
