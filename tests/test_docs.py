@@ -1,0 +1,142 @@
+"""The manual's commands run, its config reference is true, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.tiny_models import reviews, sums, tiny_model, write_csv, write_jsonl
+from tests.toys import ROOT
+from trainer.cli import execute
+from trainer.commands.parsers import COMMANDS
+from trainer.config.compose import compose
+from trainer.settings import flatten
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+TINY_CHARACTERS = ["task.width=8", "task.heads=1", "task.layers=1", "task.context=8"]
+
+
+def text_of(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh|bash")).replace("\\\n", " ").splitlines()
+    ours = [line for line in lines if line.startswith(("trainer ", "scripts/run "))]
+    return [
+        shlex.split(line.replace("$(trainer find-lr optim=sgd)", ""), True)[1:] for line in ours
+    ]
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory):
+    """The files that the pages speak of, and tiny models under the names of the real ones."""
+    folder = tmp_path_factory.mktemp("workplace")
+    (folder / "input.txt").write_text("ROMEO: to be, or not to be.\n" * 40)
+    (folder / "my_file.py").write_text("from torch.optim import SGD as Lion\n")
+    rows = [
+        {"text": row["text"], "category": row["label"], "score": row["score"]}
+        | {"sentence1": row["text"], "sentence2": "the film"}
+        for row in reviews(30)
+    ]
+    pairs = [{"question": row["prompt"], "answer": row["response"]} for row in sums(20)]
+    for place in ("", "banking77", "stsb", "gsm8k"):
+        (folder / place).mkdir(exist_ok=True)
+        for name in ("train", "test", "new", "dev", "few"):
+            write_csv(folder / place / f"{name}.csv", rows)
+            write_csv(folder / place / f"{name}.tsv", rows, delimiter="\t")
+            write_jsonl(folder / place / f"{name}.jsonl", pairs)
+    tiny_model(folder / "sentence-transformers/all-MiniLM-L6-v2", "bert")
+    tiny_model(folder / "distilbert/distilgpt2", "gpt2")
+    tiny_model(folder / "google-t5/t5-small", "t5")
+    for example in (ROOT / "examples/supervised/digits.py", ROOT / "examples/custom/sorting.py"):
+        shutil.copy(example, folder)
+    return folder
+
+
+def at_a_tiny_size(words):
+    """The same command with a tiny model, a hundredth of the steps and two values per sweep."""
+    if words[0] in ("eval", "predict", "export", "compare", "list"):
+        return words
+    resumes = any(word.startswith("resume=") and word != "resume=auto" for word in words)
+    lengths = [word for word in words if word.startswith(("train.steps=", "train.epochs="))]
+    words = [word for word in words if word not in lengths]
+    words = [re.sub(r"(stop_after)=\d+", r"\1=1", word) for word in words]
+    words = [re.sub(r"^(seed|optim\.lr)=([^,]+),.*", r"\1=\2", word) for word in words]
+    if resumes:
+        return [*words, *["train.steps=6"] * len(lengths)]
+    words += [] if words[0] == "find-lr" else ["train.steps=3"]
+    if "experiment=few_rows" in words:
+        return [*words, "task.max_length=32"]
+    if "experiment=shakespeare_fast" in words:
+        words += ["sched.num_warmup_steps=1", "sched.num_decay_steps=1"]
+    if any(word.startswith("task=") for word in words):
+        return words
+    return [*words, *TINY_CHARACTERS, "task.train=input.txt"]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_the_commands_of_a_page_run_in_their_order(page, workplace, in_tmp, capsys):
+    shutil.copytree(workplace, in_tmp, dirs_exist_ok=True)
+    for block in blocks(page, "yaml"):
+        path = Path(re.match(r"# ([\w/.]+\.yaml)", block)[1])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(block)
+    for words in commands(page):
+        # These have tests of their own, with the processes and servers that they need.
+        if re.search("nproc|launcher|mlflow", " ".join(words)):
+            words = [*words, "--cfg", "job"]
+        elif "optuna" in " ".join(words):  # not among the test dependencies
+            continue
+        assert execute(at_a_tiny_size(words)) == 0, (words, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("page", "leaves"), [("your-own-task.md", "outputs"), ("resume.md", "saves")]
+)
+def test_the_python_of_a_page_runs(page, leaves, in_tmp):
+    for code in blocks(page, "python"):
+        exec(code, {"__name__": "__main__"})
+    assert list((in_tmp / leaves).rglob("manifest.json"))
+
+
+def test_the_config_reference_has_every_key_with_its_default():
+    rows = re.findall(
+        r"^\| `([\w.]+)` \| `([^`]*)` \|",
+        text_of("config.md").partition("## Keys")[2],
+        re.MULTILINE,
+    )
+    actual = {"run_dir": None, "resume": None, "callbacks": {}}
+    for options in (["amp=fp16", "accum=fixed", "parallel=fsdp"], []):
+        actual |= flatten(compose(["task=custom", "task.name=any", *options]).saved())
+    own = {k: v for k, v in actual.items() if not re.match(r"(task|optim|sched)\.|.*\.name$", k)}
+    assert {key: yaml.safe_load(default) for key, default in rows} == own
+
+
+def test_every_option_command_and_task_key_is_in_the_manual():
+    manual = "".join(map(text_of, PAGES))
+    wanted = [f"trainer {name}" for name in COMMANDS]
+    for path in (ROOT / "conf").glob("*/*.yaml"):
+        wanted.append(path.stem)
+        if path.parent.name == "task":
+            values = yaml.safe_load(path.read_text())
+            wanted += [f"task.{key}" for key in values.get("task", values)]
+    assert [name for name in wanted if name not in manual] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+    assert page == "README.md" or f"(docs/{page})" in text_of("README.md")
