@@ -11,6 +11,8 @@ import torch.distributed as dist
 from trainer.errors import ConfigError, TrainingFailed
 from trainer.launchers import Place
 
+SECONDS_TO_MEET = 1800
+
 
 def connect(place: Place, device: torch.device) -> None:
     """Sets up the default group, and keeps it for any further runs in this process."""
@@ -42,7 +44,7 @@ def _name_of_this_attempt(store: dist.Store, place: Place) -> str:
         name = store.get(f"answer/{own}").decode()
         store.add(name, 1)
         return name
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + SECONDS_TO_MEET
     while store.add(own, 0) < place.size - 1:
         if time.monotonic() > deadline:
             raise TrainingFailed("Not all processes came back after torchrun's restart.")

@@ -28,6 +28,7 @@ USED_FROM_OUTSIDE = (
 
 class Sharded(Engine):
     name = "fsdp"
+    _used: set[Tensor]  # the shards that this process has had a gradient for in this step
 
     def start(self, compile: bool, varying_shapes: bool) -> None:
         for shard in self.model.parameters():
@@ -112,7 +113,7 @@ class Sharded(Engine):
         root = self._units[-1]
         if hasattr(root, "set_reduce_scatter_unused_params"):  # older torch cannot
             root.set_reduce_scatter_unused_params(True)
-        self._used: set[Tensor] = set()
+        self._used = set()
         self._watched: set[nn.Module] = set()
         for unit in self._units:
             watch = partial(self._watch_gathered, list(unit.parameters()))
