@@ -100,6 +100,23 @@ class Sampler(trainer.Callback):
                 run.model(torch.zeros(2, 4), torch.zeros(2))
 
 
+class Thawing(trainer.Callback):
+    """Trains a block and a part of the root only from step 3, and the head only until then."""
+
+    def on_start(self, run):
+        if run.step == 0:
+            run.model.first.requires_grad_(False)
+            run.model.blocks[1].requires_grad_(False)
+
+    def on_step(self, run, loss):
+        if run.step == 2:
+            run.model.requires_grad_(True)
+            run.model.head.requires_grad_(False)
+
+    def on_evaluate(self, run, metrics):
+        run.log({"val/size": run.model.first.weight.detach().norm()})
+
+
 class Trouble(trainer.Callback):
     """Does `what` in one process at one step. Notes each process's id in the folder `pids`."""
 

@@ -165,6 +165,19 @@ def test_parameters_that_some_or_all_processes_do_not_use(compare, tmp_path, qui
     compare("fsdp2", ODD, task=Quirky(quirk))
 
 
+def test_a_callback_that_freezes_and_unfreezes(compare, tmp_path):
+    words = [*ODD, *callback("Thawing")]
+    with pytest.raises(ConfigError, match=r"first\.weight was frozen.*parallel\.find_unused=true"):
+        run("ddp2", [*words, f"run_dir={tmp_path}/refused"], Quirky())
+    compare("ddp2", words, only=["parallel.find_unused=true"], task=Quirky())
+    _, sharded = compare("fsdp2", words, task=Quirky())
+
+    stopped = tmp_path / "stopped"
+    run("fsdp2", [*words, f"run_dir={stopped}", "train.stop_after=1"], Quirky())
+    run("fsdp2", [f"resume={stopped}"], Quirky())
+    assert_same_run(sharded, stopped)
+
+
 @pytest.mark.parametrize(
     ("quirk", "cause"), [("functional", "outside a call"), ("skipping", r"part ways at blocks\.")]
 )

@@ -25,6 +25,7 @@ class Replicated(Engine):
             gradient_as_bucket_view=True,
         )
         self._ddp.broadcast_buffers = False  # done after each step, so that saves and skips agree
+        self._awaited = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._buffers = SavedBuffers(self.model)
         self._settle_buckets()
         self._is_filler = False
@@ -73,8 +74,12 @@ class Replicated(Engine):
         return torch.zeros_like(gradient) if self._is_filler else gradient
 
     def _explain_unused(self) -> str:
-        named = self.model.named_parameters()
-        unused = [name for name, p in named if p.requires_grad and p.grad is None]
+        if frozen := next((name for name, p in self._awaited.items() if not p.requires_grad), None):
+            return (
+                f"{frozen} was frozen after the start, and DDP still waits for its gradient. "
+                "Add parallel.find_unused=true."
+            )
+        unused = [name for name, p in self._awaited.items() if p.grad is None]
         listed = ", ".join(unused[:3]) + ", ..." * (len(unused) > 3)
         return (
             f"The loss of a micro-batch did not use {listed or 'every trainable parameter'}, "

@@ -114,17 +114,18 @@ class Sharded(Engine):
         if hasattr(root, "set_reduce_scatter_unused_params"):  # older torch cannot
             root.set_reduce_scatter_unused_params(True)
         self._used = set()
-        self._watched: set[nn.Module] = set()
+        self._watched: set[Tensor] = set()
         for unit in self._units:
             watch = partial(self._watch_gathered, list(unit.parameters()))
             unit.register_forward_pre_hook(torch.compiler.disable(watch))
 
     def _watch_gathered(self, shards: list[Tensor], unit: nn.Module, _: Any) -> None:
-        if unit in self._watched:
+        """Looks again in each pass, since a callback may have unfrozen a parameter."""
+        if all(shard in self._watched for shard in shards if shard.requires_grad):
             return
-        self._watched.add(unit)
         for shard, whole in zip(shards, unit.parameters(), strict=True):
-            if whole.requires_grad and whole is not shard:
+            if whole.requires_grad and whole is not shard and shard not in self._watched:
+                self._watched.add(shard)
                 whole.register_post_accumulate_grad_hook(partial(self._note_use, shard))
 
     def _note_use(self, shard: Tensor, _: Tensor) -> None:
