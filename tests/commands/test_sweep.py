@@ -200,6 +200,28 @@ def test_jobs_fork_from_a_run_and_go_on_in_their_own_folders(capsys):
     assert toys.snapshot(Path("base")) == before
 
 
+def test_forks_from_another_checkpoint_are_other_jobs():
+    trainer.run([*TOY, "checkpoint.every=1", "checkpoint.keep=9", "run_dir=base"])
+    for step in (1, 2, 1):
+        origin = f"resume=base/checkpoints/step-0000000{step}"
+        assert execute(["-m", origin, "optim.lr=0.1,0.2", "run_dir=sweep"]) == 0
+    assert list(jobs()) == [f"optim.lr={lr}{end}" for lr in (0.1, 0.2) for end in ("", "_v2")]
+    trainer.run(["resume=base/checkpoints/step-00000002", "optim.lr=0.2", "run_dir=single"])
+    toys.assert_same_run(Path("sweep/optim.lr=0.2_v2"), Path("single"))
+
+
+def test_a_repeat_with_a_new_tracker_gives_it_the_complete_jobs():
+    assert sweep("seed=0,1") == 0
+    before = toys.snapshot(Path("sweep/seed=1/checkpoints")), toys.records(Path("sweep/seed=1"))
+    words = [word for word in TOY if word != "log.to=[]"]
+    more = ["log.to=[tensorboard]", "seed=0,1", "run_dir=sweep", "resume=auto"]
+    assert execute(["-m", *words, *more]) == 0
+    assert [each["status"] for each in jobs().values()] == ["finished"] * 2
+    assert len(list(Path("sweep").glob("*/tensorboard/events*"))) == 2
+    assert toys.snapshot(Path("sweep/seed=1/checkpoints")) == before[0]
+    assert toys.records(Path("sweep/seed=1")) == before[1]
+
+
 def test_odd_paths_can_be_swept_over(capsys):
     names = ["données (1).txt", "a=b.txt", "O'Brien.txt", "2024_01", "007", "x,y.txt"]
     for name in names:

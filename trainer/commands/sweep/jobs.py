@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,11 +17,12 @@ from trainer.config.request import Request, config_in
 from trainer.config.sweeps import Point, SweepWords
 from trainer.errors import ConfigError, TrainerError
 from trainer.files.cache import digest
-from trainer.run_folder import RunFolder
+from trainer.run_folder import RunFolder, writing_to
 from trainer.settings import flatten
 from trainer.terminal import log, logging_from, progress
 
 LONGEST_VALUE, LONGEST_NAME = 40, 100
+ORIGINS = ".origins"  # in the sweep's folder: what each job forked from, which its config omits
 
 # A job that differs only in these is the same job, made longer or run in another way.
 _MAY_CHANGE = (
@@ -38,10 +40,19 @@ class Job:
     def request(self, config_dirs: Sequence[str]) -> Request:
         """A job always continues its own folder, so a launcher may run it again at any time."""
         words = [*self.words, f"run_dir={escape(str(self.path))}"]
-        forks = run_keys(self.words, config_dirs)["resume"] not in (None, "auto")
+        forks = _origin(self.words, config_dirs)
         if not forks or any(RunFolder(self.path).checkpoints.glob("step-*")):
             words.append("resume=auto")
         return Request.read(words, config_dirs, in_sweep=True)
+
+    def note_origin(self, config_dirs: Sequence[str]) -> None:
+        note = _origin_note(self.path)
+        with writing_to(self.path.parent):
+            if origin := _origin(self.words, config_dirs):
+                note.parent.mkdir(exist_ok=True)
+                note.write_bytes(os.fsencode(origin))
+            else:
+                note.unlink(missing_ok=True)
 
 
 class Jobs:
@@ -52,7 +63,7 @@ class Jobs:
         self._known: dict[frozenset[tuple[str, str]], Job] = {}
         self._taken: set[str] = set()
         self._earlier = {
-            path.parent.name: _identity(config_in(RunFolder(path.parent)) or {})
+            path.parent.name: _identity_in(path.parent)
             for path in sorted(folder.glob("*/config.yaml"))
         }
 
@@ -60,13 +71,14 @@ class Jobs:
         """Places the jobs that are known beforehand."""
         # A job that ran before keeps its folder, though a new swept key would now lengthen its
         # name. Those whose name still fits come first, as two jobs may have equal settings.
+        identities = [self._identity_at(point, config) for point, config in configs]
         for fits_only in (True, False):
-            for point, config in configs:
-                same = [name for name, old in self._earlier.items() if old == _identity(config)]
+            for (point, config), new in zip(configs, identities, strict=True):
+                same = [name for name, old in self._earlier.items() if old == new]
                 names = [name for name in same if not fits_only or name == folder_name(point)]
                 self._place(point, config, names)
-        for point, config in configs:
-            self._place(point, config, [self._free_name(point, config)])
+        for (point, config), new in zip(configs, identities, strict=True):
+            self._place(point, config, [self._free_name(point, new)])
 
     def chosen(self, overrides: Sequence[str]) -> Job:
         """The job for the words that a sweeper chose."""
@@ -80,7 +92,8 @@ class Jobs:
             config = _first_config(self.words, point)
         except TrainerError:  # a plugin drew values that do not go together, as the job will say
             config = {}
-        return Job(self.words.words_at(point), config, self.folder / self._free_name(point, config))
+        name = self._free_name(point, self._identity_at(point, config))
+        return Job(self.words.words_at(point), config, self.folder / name)
 
     def describe(self, overrides: list[str]) -> tuple[str, Mapping[str, Any]]:
         job = self.chosen(overrides)
@@ -92,8 +105,12 @@ class Jobs:
             self._known[key] = Job(self.words.words_at(point), config, self.folder / name)
             self._taken.add(name.casefold())  # some file systems do not tell the cases apart
 
-    def _free_name(self, point: Point, config: dict[str, Any]) -> str:
-        base, new = folder_name(point), _identity(config)
+    def _identity_at(self, point: Point, config: dict[str, Any]) -> dict[str, Any]:
+        origin = _origin(self.words.words_at(point), self.words.config_dirs)
+        return _identity(config | {"resume": origin})
+
+    def _free_name(self, point: Point, new: dict[str, Any]) -> str:
+        base = folder_name(point)
         for name in (base + f"_v{n}" * (n > 1) for n in itertools.count(1)):
             old = self._earlier.get(name, new)
             others = [k for k in old | new if old.get(k) != new.get(k)]
@@ -151,6 +168,21 @@ def folder_name(point: Point) -> str:
     if len(name.encode()) > LONGEST_NAME:
         name = f"{name.encode()[:LONGEST_NAME].decode(errors='ignore')}_{digest(name)[:8]}"
     return name
+
+
+def _origin(words: Sequence[str], config_dirs: Sequence[str]) -> str | None:
+    resume = run_keys(words, config_dirs)["resume"]
+    return None if resume in (None, "auto") else os.path.normpath(str(resume))
+
+
+def _origin_note(job: Path) -> Path:
+    return job.parent / ORIGINS / job.name
+
+
+def _identity_in(job: Path) -> dict[str, Any]:
+    note = _origin_note(job)
+    origin = os.fsdecode(note.read_bytes()) if note.is_file() else None
+    return _identity({**(config_in(RunFolder(job)) or {}), "resume": origin})
 
 
 def _identity(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -91,6 +91,7 @@ class Runner:
             shown.forget()
             log.info("\n%s: %s", title, name)
             try:
+                job.note_origin(self.jobs.words.config_dirs)
                 ending = launch(job.request(self.jobs.words.config_dirs), time.time())
                 outcome = Outcome(name, 128 + ending.signal if ending.signal else 0)
             except (TrainerError, TrainingFailed) as error:
