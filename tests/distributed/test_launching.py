@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -166,6 +167,19 @@ def test_a_killed_launcher_leaves_no_process_or_file(tmp_path, pids, monkeypatch
         assert len(alive(pids)) >= 4 and list(scratch.glob("trainer-*"))
         launcher.kill()
     wait_until(lambda: not alive(pids), seconds=30)
+    assert not list(scratch.glob("trainer-*"))
+
+
+def test_a_hang_up_before_the_first_step_leaves_no_file(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    listen = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # even if this runs under nohup
+    with start(*TOY, *TWO, "run_dir=run", cwd=tmp_path, preexec_fn=listen) as launcher:
+        wait_until(lambda: len(psutil.Process(launcher.pid).children()) == 2)
+        time.sleep(0.3)  # for the launcher to take its signals back from torch
+        launcher.send_signal(signal.SIGHUP)
+        assert "Traceback" not in launcher.communicate(timeout=60)[1]
+    assert launcher.returncode in (-signal.SIGHUP, 128 + signal.SIGHUP)
     assert not list(scratch.glob("trainer-*"))
 
 

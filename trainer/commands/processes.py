@@ -42,16 +42,17 @@ def train_in_processes(count: int, request: Request, started: float, task: Task 
         processes = _Processes(count, mailbox)
         with processes.running():
             processes.wait(period=0.05)
-
-        # A library that crashes as a process exits does not undo a run that all have completed.
         reports = [collect(mailbox, str(rank)) for rank in range(count)]
-        if all(isinstance(report, Ending) for report in reports):
-            ending: Ending = reports[0]
-            return replace(ending, signal=ending.signal and (processes.signal or ending.signal))
-        console.show_cursor()
-        if processes.signal and processes.statuses.get(0) == -signal.SIGTERM:
-            signal.raise_signal(processes.signal)  # it came before there was anything to save
-        raise _cause(processes.statuses, reports, collect(mailbox, RUN_FOLDER))
+        folder = collect(mailbox, RUN_FOLDER)
+
+    # A library that crashes as a process exits does not undo a run that all have completed.
+    if all(isinstance(report, Ending) for report in reports):
+        ending: Ending = reports[0]
+        return replace(ending, signal=ending.signal and (processes.signal or ending.signal))
+    console.show_cursor()
+    if processes.signal and processes.statuses.get(0) == -signal.SIGTERM:
+        signal.raise_signal(processes.signal)  # it came before there was anything to save
+    raise _cause(processes.statuses, reports, folder)
 
 
 class _Processes(SubprocessContext):

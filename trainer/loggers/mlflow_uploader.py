@@ -177,7 +177,7 @@ def follow(start: dict[str, Any], ending: Ending, report: Any) -> bool:
 
 def main() -> None:
     # A job scheduler signals every process, and this one has the run's last records to send.
-    for name in ("SIGTERM", "SIGUSR1"):
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     os.environ.update(PATIENCE | os.environ)
