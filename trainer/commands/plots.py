@@ -56,7 +56,7 @@ def label(text: str, longest: int = 110) -> str:
 
 def whole_steps(axes: Any) -> None:
     axes.set_xlabel("step")
-    axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=6, min_n_ticks=1)
     axes.xaxis.set_major_formatter("{x:,.0f}")
 
 
