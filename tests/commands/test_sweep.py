@@ -222,6 +222,15 @@ def test_a_repeat_with_a_new_tracker_gives_it_the_complete_jobs():
     assert toys.records(Path("sweep/seed=1")) == before[1]
 
 
+def test_a_signal_that_also_ends_the_table_s_reader_keeps_its_status(in_tmp):
+    stop = ["callbacks.c._target_=tests.toys.SignalAt", "callbacks.c.step=2"]
+    with toys.start("-m", *TOY, *stop, "seed=0,1", "run_dir=sweep", cwd=in_tmp) as process:
+        process.stdout.close()
+        err = process.stderr.read()
+    assert process.returncode == 128 + signal.SIGTERM, err
+    assert "To continue" in err
+
+
 def test_odd_paths_can_be_swept_over(capsys):
     names = ["données (1).txt", "a=b.txt", "O'Brien.txt", "2024_01", "007", "x,y.txt"]
     for name in names:

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -106,7 +107,13 @@ def _run(jobs: Jobs, configs: list[tuple[Point, dict[str, Any]]], again: str) ->
             path.rmdir()
     summaries = [s for each in outcomes if (s := RunFolder(folder / each.name).summary())]
     errors = {each.name: each.error for each in outcomes if each.error}
-    _report([each.run_dir for each in summaries], errors, count or len(outcomes))
+    try:
+        _report([each.run_dir for each in summaries], errors, count or len(outcomes))
+    except OSError:
+        if not stopped_by:
+            raise
+        # The signal has also ended whatever read the table: a terminal, or `| tee`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     if isinstance(failure, HydraException | OmegaConfBaseException):
         raise ConfigError(f"Hydra cannot run this sweep: {failure}")
