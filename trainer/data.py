@@ -39,8 +39,7 @@ class Share:
     padded_tokens: int
 
     def pin_memory(self) -> "Share":
-        pin = torch.Tensor.pin_memory
-        pinned = [replace(each, batch=map_tensors(pin, each.batch)) for each in self.micro_batches]
+        pinned = [replace(each, batch=map_tensors(_pin, each.batch)) for each in self.micro_batches]
         return replace(self, micro_batches=pinned)
 
 
@@ -134,6 +133,11 @@ def read_rows(dataset: Any, indices: list[int]) -> list[Any]:
     if indices and getattr(dataset, "__getitems__", None):
         return list(dataset.__getitems__(indices))
     return [dataset[index] for index in indices]
+
+
+def _pin(tensor: torch.Tensor) -> torch.Tensor:
+    can_be_pinned = tensor.is_cpu and tensor.layout is torch.strided
+    return tensor.contiguous().pin_memory() if can_be_pinned else tensor
 
 
 def _as_it_is(share: Any) -> Any:

@@ -143,7 +143,7 @@ WORKS = {
         "distilgpt2 on GSM8K",
         "gsm8k/train.jsonl",
         batch_size=8,
-        steps_per_round=1,
+        steps_per_round=2,
         overrides=[
             *("task=causal_lm", f"task.model={DISTILGPT2}"),
             *("task.prompt=question", "task.response=answer"),
