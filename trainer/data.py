@@ -6,11 +6,12 @@ import sys
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from trainer.batches import map_tensors
 from trainer.errors import ConfigError, DataError
@@ -111,22 +112,43 @@ class Feed:
         raise DataError(f"Every {self.split} row has weight 0, so there is nothing to learn from.")
 
     def _collate(self, parts: list[Rows]) -> list[MicroBatch]:
-        loaded = read_rows(self.dataset, [index for part in parts for index in part.tolist()])
-        micro_batches, start = [], 0
-        for part in parts:
-            batch = self.task.collate(loaded[start : start + len(part)])
+        micro_batches = []
+        for part, batch in zip(parts, self._batches(parts), strict=True):
             weight = weigh(self.task, batch, len(part))
             if not 0 <= weight < math.inf:
                 raise ConfigError(f"The task's weight method must give a count, not {weight}.")
             micro_batches.append(MicroBatch(part, batch, weight))
-            start += len(part)
         return micro_batches
+
+    def _batches(self, parts: list[Rows]) -> list[Any]:
+        if self._in_memory:
+            tensors, places = self._in_memory
+            chosen = [torch.from_numpy(places[part]) for part in parts]
+            return [[tensor.index_select(0, rows) for tensor in tensors] for rows in chosen]
+        rows = iter(read_rows(self.dataset, [index for part in parts for index in part.tolist()]))
+        return [self.task.collate(list(islice(rows, len(part)))) for part in parts]
+
+    @cached_property
+    def _in_memory(self) -> tuple[tuple[torch.Tensor, ...], Rows] | None:
+        """Tensors from which a batch can be taken at once, and each row's place in them."""
+        whole = self.dataset.dataset if type(self.dataset) is Subset else self.dataset
+        if type(whole) is not TensorDataset or not _is_default(self.task.collate, Task.collate):
+            return None
+        if not all(each.is_cpu and each.layout is torch.strided for each in whole.tensors):
+            return None
+        places = np.arange(len(whole))
+        if whole is not self.dataset:
+            places = places[np.asarray(self.dataset.indices)]
+        return whole.tensors, places
 
 
 def weigh(task: Task, batch: Any, rows: int) -> float:
     """The default weight is the number of rows, which a batch's shape need not show."""
-    is_default = getattr(task.weight, "__func__", None) is Task.weight
-    return float(rows if is_default else task.weight(batch))
+    return float(rows if _is_default(task.weight, Task.weight) else task.weight(batch))
+
+
+def _is_default(method: Any, default: Any) -> bool:
+    return getattr(method, "__func__", None) is default
 
 
 def read_rows(dataset: Any, indices: list[int]) -> list[Any]:

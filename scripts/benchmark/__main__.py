@@ -1,6 +1,6 @@
 """Times the trainer beside transformers.Trainer, Lightning and a bare PyTorch loop.
 
-python scripts/benchmark DATA [--only rte:bf16 mlp pause ...] [--repeats 5]
+python scripts/benchmark DATA [--only rte:bf16 mlp pause ...]
 
 DATA holds rte/train.tsv, banking77/train.csv, gsm8k/train.jsonl and tinyshakespeare/input.txt.
 The peers come with the `bench` extra. A CUDA GPU is used if there is one.
@@ -9,6 +9,7 @@ The peers come with the `bench` extra. A CUDA GPU is used if there is one.
 import argparse
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 from works import WORKS
@@ -54,23 +55,24 @@ def enter(who: str, work: str, data: Path, amp: str, *counts: int) -> Iterator[C
             yield Contestant(process, Path(scratch, "log"))
 
 
-def race(name: str, data: Path, repeats: int, scale: int) -> None:
+def race(name: str, data: Path, scale: int) -> None:
     """All stay alive and take turns, so that a machine's slow spell hits all of them alike."""
     key, _, amp = name.partition(":")
     work, amp = WORKS[key], amp or "fp32"
-    steps = work.steps_per_round * scale
-    counts = (repeats, steps, max(1, steps // 3))
+    repeats, steps = work.rounds, work.steps_per_round * scale
+    counts = (repeats, steps, steps)
     names = ["trainer", *FRAMEWORKS, "bare loop", *["length grouping"] * work.has_lengths]
     with ExitStack() as stack:
         field = {}
         for who in names:
             field[who] = stack.enter_context(enter(who, key, data, amp, *counts))
             field[who].report()
-        rounds = [{who: field[who].take_round() for who in names} for _ in range(repeats)]
+        orders = (random.Random(number).sample(names, len(names)) for number in range(repeats))
+        rounds = [{who: field[who].take_round() for who in order} for order in orders]
 
     print(f"\n{work.title}, batch {work.batch_size}, {amp}: {repeats} rounds of {steps} steps\n")
     print(
-        "| | ms per step | rows/s | its time / ours | range | peak MB |\n|---|--:|--:|--:|--:|--:|"
+        "| | ms per step | rows/s | its time / ours | quartiles | peak MB |\n|---|--:|--:|--:|--:|--:|"
     )
     for who in names:
         seconds = [each[who]["seconds"] for each in rounds]
@@ -78,7 +80,7 @@ def race(name: str, data: Path, repeats: int, scale: int) -> None:
         step, ratio, spread = (
             median(seconds) / steps,
             median(ratios),
-            f"{min(ratios):.2f}-{max(ratios):.2f}",
+            "{0:.2f}-{2:.2f}".format(*quantiles(ratios)),
         )
         if who == "length grouping":  # its rounds have other rows than ours, so only totals compare
             step, spread = sum(seconds) / repeats / steps, ""
@@ -113,19 +115,23 @@ def start(data: Path, repeats: int) -> None:
 
 
 def long(data: Path, repeats: int) -> None:
-    """A run near step 10,000 and one near step 100,000 take turns."""
+    """A run after 5,000 steps and one after 50,000 take turns."""
     with ExitStack() as stack:
         runs = {}
-        for steps in (10_000, 100_000):
+        for steps in (5_000, 50_000):
             runs[steps] = stack.enter_context(
-                enter("trainer", "mlp", data, "fp32", repeats, 1000, steps)
+                enter("trainer", "mlp", data, "fp32", 4 * repeats, 200, steps)
             )
             runs[steps].report()
-        rounds = [{steps: run.take_round() for steps, run in runs.items()} for _ in range(repeats)]
+        rounds = [
+            {steps: run.take_round() for steps, run in runs.items()} for _ in range(4 * repeats)
+        ]
     print("\nThe tiny MLP, early and late\n")
     for steps in runs:
         pace, peak = median(each[steps]["seconds"] for each in rounds), rounds[-1][steps]["peak"]
-        print(f"- after {steps:,} steps: {pace:.3f} ms per step, peak {peak / 1e6:,.0f} MB")
+        print(
+            f"- after {steps:,} steps: {pace / 200 * 1000:.3f} ms per step, peak {peak / 1e6:,.0f} MB"
+        )
 
 
 def pause(data: Path, repeats: int) -> None:
@@ -142,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("benchmark", description=__doc__, formatter_class=formatter)
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--only", nargs="+", choices=RACES + OTHERS, default=RACES + OTHERS)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=5, help=f"of {', '.join(OTHERS)}")
     parser.add_argument(
         "--scale", type=int, default=1, help="times the steps per round; 20 on a GPU"
     )
@@ -153,7 +159,7 @@ def main() -> None:
             parser.error(f"{name} needs {given.data / work.file}")
     for name in given.only:
         if name in RACES:
-            race(name, given.data, given.repeats, given.scale)
+            race(name, given.data, given.scale)
         else:
             {"pause": pause, "start": start, "long": long}[name](given.data, given.repeats)
         sys.stdout.flush()

@@ -25,6 +25,7 @@ class Work:
     title: str
     file: str | None
     batch_size: int
+    rounds: int  # many short ones, since a machine's speed drifts
     steps_per_round: int
     overrides: list[str]
     load: Callable[[Path], Loaded]
@@ -125,7 +126,8 @@ WORKS = {
         "MiniLM-L6 on RTE",
         "rte/train.tsv",
         batch_size=32,
-        steps_per_round=2,
+        rounds=10,
+        steps_per_round=1,
         overrides=[*CLASSIFY, "task.text=[sentence1,sentence2]", "task.max_length=256"],
         load=rte,
         has_lengths=True,
@@ -134,7 +136,8 @@ WORKS = {
         "MiniLM-L6 on Banking77",
         "banking77/train.csv",
         batch_size=32,
-        steps_per_round=6,
+        rounds=15,
+        steps_per_round=2,
         overrides=[*CLASSIFY, "task.label=category"],
         load=banking77,
         has_lengths=True,
@@ -143,7 +146,8 @@ WORKS = {
         "distilgpt2 on GSM8K",
         "gsm8k/train.jsonl",
         batch_size=8,
-        steps_per_round=2,
+        rounds=10,
+        steps_per_round=1,
         overrides=[
             *("task=causal_lm", f"task.model={DISTILGPT2}"),
             *("task.prompt=question", "task.response=answer"),
@@ -155,7 +159,8 @@ WORKS = {
         "The shakespeare_cpu model",
         "tinyshakespeare/input.txt",
         batch_size=12,
-        steps_per_round=30,
+        rounds=40,
+        steps_per_round=10,
         overrides=["task.layers=4", "task.width=128", "task.positions=learned"],
         load=shakespeare,
     ),
@@ -163,7 +168,8 @@ WORKS = {
         "A tiny MLP",
         None,
         batch_size=32,
-        steps_per_round=1000,
+        rounds=30,
+        steps_per_round=200,
         overrides=[
             *("task=supervised", "task.model._target_=works.tiny_mlp"),
             "task.train._target_=works.points",

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainer
-from tests.toys import ROOT, assert_same_weights
+from tests.toys import ROOT, assert_same_run, assert_same_weights
 from trainer.cli import execute
 
 
@@ -53,6 +53,7 @@ def test_class_weights_and_ignored_targets_survive_accumulation(in_tmp):
     [
         ("task.model.in_feature=4", "Did you mean task.model.in_features"),
         ("task.model._target_=torch.nn.Lineer", "Did you mean Linear"),
+        ("task.train={_target_:torch.ones,_args_:[9]}", "rows of .input, target."),
         ("task.model=resnet", "task.model._target_="),
         ("task.loss.reduction=sum", "must be a mean"),
         (f"{FUNCTION} task.loss._partial_=true task.loss.reduction=sum", "must be a mean"),
@@ -68,6 +69,17 @@ def test_what_cannot_work_is_refused_and_leaves_no_folder(in_tmp, words, complai
     with pytest.raises(trainer.TrainerError, match=complaint):
         trainer.run([*LINEAR, *words.split()])
     assert not list(in_tmp.iterdir())
+
+
+def listed_points():
+    return list(points())
+
+
+def test_tensors_that_are_indexed_at_once_give_the_batches_of_single_rows(in_tmp):
+    words = [*LINEAR, "train.batch_size=8", "accum=fixed", "task.val_fraction=0.3"]
+    at_once = trainer.run(words)
+    singly = trainer.run([*words, f"task.train._target_={__name__}.listed_points"])
+    assert_same_run(at_once.run_dir, singly.run_dir)
 
 
 def test_the_supervised_example(in_tmp, capsys):

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from trainer.arguments import Count, NotNegative, Positive, coerce
 from trainer.errors import ConfigError, did_you_mean
+from trainer.garbage import collected_rarely
 from trainer.paths import user_path
 
 ABOUT = """\
@@ -155,7 +156,8 @@ def _train(parser: Parser) -> Command:
         from trainer.config.request import Request
 
         request = Request.read(words, config_dirs)
-        from trainer.commands.launch import launch
+        with collected_rarely():
+            from trainer.commands.launch import launch
 
         signal = launch(request, given.started).signal
         return 128 + signal if signal else 0

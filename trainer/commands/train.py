@@ -11,6 +11,7 @@ from trainer.commands.site import Site
 from trainer.config.request import Request, as_yaml, config_in
 from trainer.distributed import World, join
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
+from trainer.garbage import collected_rarely
 from trainer.loggers.base import Logger, Start
 from trainer.loggers.history import History
 from trainer.loggers.terminal import Terminal
@@ -38,7 +39,8 @@ def train(
     announce: Callable[[RunFolder], None] = lambda _: None,
 ) -> Ending:
     """One process's part in a run. The time limit counts from `started`, a `time.time()`."""
-    recipes = Recipes.read(request.config, task)
+    with collected_rarely():
+        recipes = Recipes.read(request.config, task)
     with (
         join(request.config) as world,
         messages(quiet=not world.is_main) as shown,
@@ -72,6 +74,7 @@ def _already_complete(site: Site, recipes: Recipes) -> Summary | None:
     return None if is_of_consequence(changes) or "log.to" in changes else summary
 
 
+@collected_rarely()
 def _prepare(recipes: Recipes, world: World, site: Site) -> Training:
     training = resume(recipes, world, site.checkpoint) if site.checkpoint else build(recipes, world)
     log.info("%s\n", as_table(facts(recipes, training) | {"folder": str(site.folder.path)}))

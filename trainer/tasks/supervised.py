@@ -53,11 +53,11 @@ class Supervised(Task):
 
     @cached_property
     def _rows(self) -> Any:
-        return self._train()
+        return _checked(self._train(), "task.train")
 
     def dataset(self, split: str) -> Any:
         if split == "val" and not self._held_out:
-            return self._val() if self._val else None
+            return _checked(self._val(), "task.val") if self._val else None
         if not self._held_out or not hasattr(self._rows, "__getitem__"):
             return self._rows
         if len(self._rows) < 2:
@@ -67,14 +67,6 @@ class Supervised(Task):
         return Subset(
             self._rows, sorted((order[:count] if split == "val" else order[count:]).tolist())
         )
-
-    def collate(self, rows: list[Any]) -> Any:
-        if not isinstance(rows[0], tuple | list) or len(rows[0]) < 2:
-            raise DataError(
-                f"task=supervised needs rows of (input, target), not {type(rows[0]).__name__}. "
-                "For another form, write a Task and use task=custom."
-            )
-        return super().collate(rows)
 
     def weight(self, batch: Sequence[Any]) -> float:
         targets = batch[-1]
@@ -110,3 +102,13 @@ class Supervised(Task):
         if isinstance(self._loss, nn.Module) and isinstance(targets, Tensor) and not targets.is_cpu:
             self._loss.to(targets.device)
         return self._loss(outputs, targets)
+
+
+def _checked(rows: Any, key: str) -> Any:
+    has_rows = hasattr(rows, "__getitem__") and hasattr(rows, "__len__") and len(rows)
+    if has_rows and not (isinstance(first := rows[0], tuple | list) and len(first) > 1):
+        raise DataError(
+            f"{key} must have rows of (input, target), not {type(first).__name__}. "
+            "For another form, write a Task and use task=custom."
+        )
+    return rows
