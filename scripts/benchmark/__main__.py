@@ -71,9 +71,8 @@ def race(name: str, data: Path, scale: int) -> None:
         rounds = [{who: field[who].take_round() for who in order} for order in orders]
 
     print(f"\n{work.title}, batch {work.batch_size}, {amp}: {repeats} rounds of {steps} steps\n")
-    print(
-        "| | ms per step | rows/s | its time / ours | quartiles | peak MB |\n|---|--:|--:|--:|--:|--:|"
-    )
+    print("| | ms per step | rows/s | its time / ours | quartiles | peak MB |")
+    print("|---|--:|--:|--:|--:|--:|")
     for who in names:
         seconds = [each[who]["seconds"] for each in rounds]
         ratios = [each[who]["seconds"] / each["trainer"]["seconds"] for each in rounds]
@@ -129,9 +128,7 @@ def long(data: Path, repeats: int) -> None:
     print("\nThe tiny MLP, early and late\n")
     for steps in runs:
         pace, peak = median(each[steps]["seconds"] for each in rounds), rounds[-1][steps]["peak"]
-        print(
-            f"- after {steps:,} steps: {pace / 200 * 1000:.3f} ms per step, peak {peak / 1e6:,.0f} MB"
-        )
+        print(f"- after {steps:,} steps: {pace / 0.2:.3f} ms per step, {peak / 1e6:,.0f} MB")
 
 
 def pause(data: Path, repeats: int) -> None:

@@ -126,7 +126,7 @@ WORKS = {
         "MiniLM-L6 on RTE",
         "rte/train.tsv",
         batch_size=32,
-        rounds=10,
+        rounds=8,
         steps_per_round=1,
         overrides=[*CLASSIFY, "task.text=[sentence1,sentence2]", "task.max_length=256"],
         load=rte,
@@ -146,7 +146,7 @@ WORKS = {
         "distilgpt2 on GSM8K",
         "gsm8k/train.jsonl",
         batch_size=8,
-        rounds=10,
+        rounds=8,
         steps_per_round=1,
         overrides=[
             *("task=causal_lm", f"task.model={DISTILGPT2}"),
