@@ -22,7 +22,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from trainer.checkpoint import CheckpointStore
 
-DEFAULTS = ["task.dropout=0.1", "task.layers=2", "train.batch_size=8", "train.ema=0.99"]
+# A scheduler of torch's halves the time of each start, as transformers is then not imported.
+DEFAULTS = [
+    "sched=one_cycle",
+    "task.dropout=0.1",
+    "task.layers=2",
+    "train.batch_size=8",
+    "train.ema=0.99",
+]
 TIMINGS = ("ms_per_batch", "rows_per_second", "tokens_per_second")
 
 

@@ -47,7 +47,11 @@ def test_a_signal_finishes_the_step_and_saves(tmp_path, name):
     assert signal.getsignal(getattr(signal, name)) == handler
 
 
-def test_a_signal_to_the_whole_group_with_workers_prints_a_command_that_works(tmp_path):
+def test_a_signal_to_the_whole_group_with_workers_prints_a_command_that_works(
+    tmp_path, monkeypatch
+):
+    (scratch := tmp_path / ("too long for the workers' sockets " * 4)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
     folder = "it's a run (é)=1"
     words = [*WORDS, "train.workers=2", *signal_at(5, "SIGTERM", group=True)]
     stopped = command(*TOY, *words, f"run_dir={folder}", cwd=tmp_path)

@@ -198,6 +198,13 @@ def test_a_bug_in_evaluating_or_loading_loses_no_step(tmp_path, broken, calls, s
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
+def test_a_batch_that_cannot_leave_its_worker_is_an_error_and_no_hang(tmp_path):
+    task = Tagging()
+    task.collate = lambda rows: (*Tagging.collate(task, rows), (row for row in rows))
+    with pytest.raises(TypeError, match="cannot pickle"):
+        train_object(task, tmp_path, *SHORT, "train.workers=1")
+
+
 class Counting(torch.optim.Optimizer):
     """Keeps a running value in its groups, as Prodigy and the schedule-free optimizers do."""
 

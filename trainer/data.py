@@ -1,12 +1,14 @@
 """Loads this process's micro-batches for each global batch, in line or in worker processes."""
 
 import math
+import pickle
 import signal
 import sys
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -71,7 +73,7 @@ class Feed:
             self,  # type: ignore[arg-type]
             batch_size=None,
             sampler=batches,
-            collate_fn=_as_it_is,
+            collate_fn=_Packed,
             num_workers=self.workers,
             pin_memory=self.pinned,
             worker_init_fn=_leave_signals_to_the_parent,
@@ -162,8 +164,20 @@ def _pin(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().pin_memory() if can_be_pinned else tensor
 
 
-def _as_it_is(share: Any) -> Any:
-    return share
+class _Packed:
+    """A share that a worker has pickled, and that arrives as the share itself.
+
+    The queue would pickle it in a thread that drops what fails, and the run would wait for ever.
+    """
+
+    def __init__(self, share: Any) -> None:
+        try:
+            self._packed = bytes(ForkingPickler.dumps(share))
+        except (OSError, RuntimeError):  # no shared memory, or a TMPDIR too long for a socket
+            self._packed = pickle.dumps(share)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._packed,)
 
 
 def _leave_signals_to_the_parent(_: int) -> None:

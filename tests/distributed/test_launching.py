@@ -161,11 +161,13 @@ def test_a_killed_launcher_leaves_no_process_or_file(tmp_path, pids, monkeypatch
     monkeypatch.setenv("TMPDIR", str(scratch))
     trouble = callback("Trouble", what="stall", pids=pids)
     with start(*TOY, *TWO, "run_dir=run", "train.workers=1", *trouble, cwd=tmp_path) as launcher:
-        wait_until((tmp_path / "stalled").exists)
-        for child in psutil.Process(launcher.pid).children(recursive=True):
-            (pids / str(child.pid)).touch()
-        assert len(alive(pids)) >= 4 and list(scratch.glob("trainer-*"))
-        launcher.kill()
+        try:
+            wait_until((tmp_path / "stalled").exists)
+            for child in psutil.Process(launcher.pid).children(recursive=True):
+                (pids / str(child.pid)).touch()
+            assert len(alive(pids)) >= 4 and list(scratch.glob("trainer-*"))
+        finally:
+            launcher.kill()
     wait_until(lambda: not alive(pids), seconds=30)
     assert not list(scratch.glob("trainer-*"))
 
