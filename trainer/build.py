@@ -17,6 +17,7 @@ from trainer.errors import ConfigError, DataError
 from trainer.evaluation import Evaluator, Monitor
 from trainer.feeds import make_feed
 from trainer.fingerprint import fingerprint_of, start_alike
+from trainer.garbage import keep_freed_memory
 from trainer.gradients import accumulate_embeddings_sparsely
 from trainer.order import RowOrder
 from trainer.precision import Precision
@@ -161,6 +162,8 @@ def _engine_and_optimizer(
     plain_cpu = world.device.type == "cpu" and not config.compile and engine.name != "fsdp"
     if plain_cpu and (by_length or train.splitter.passes > 1):
         accumulate_embeddings_sparsely(engine.model)
+    if engine.name != "fsdp":  # whose purpose is to give memory back
+        keep_freed_memory()
     return engine, optimizer
 
 

@@ -1,4 +1,4 @@
-"""Keeps the garbage collector from slowing the start."""
+"""Keeps the freeing of memory from slowing a run."""
 
 import gc
 from collections.abc import Iterator
@@ -14,3 +14,12 @@ def collected_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning a step's memory to the system, only to fault it in again.
+
+    It keeps twice the size of the largest block, up to 32 MB, that it has seen freed. Larger
+    models teach it that by themselves.
+    """
+    bytes(31 << 20)
