@@ -98,6 +98,14 @@ def test_a_run_saves_when_its_terminal_is_gone(tmp_path):
     assert "Stopped at step 5" in (tmp_path / "run" / "train.log").read_text()
 
 
+def test_one_sigint_that_arrives_twice_is_no_second_ctrl_c(tmp_path):
+    task = Tagging()
+    task.after_update = lambda model: [signal.raise_signal(signal.SIGINT) for _ in range(2)]
+    with pytest.raises(SystemExit):
+        train_object(task, tmp_path, *QUICK)
+    assert saved_steps(tmp_path) == [1]
+
+
 def test_a_second_ctrl_c_quits_without_saving(tmp_path):
     words = [*TOY, *WORDS, *signal_at(5, "SIGINT", times=2), "run_dir=run", "train.workers=1"]
     result = command(*words, cwd=tmp_path)

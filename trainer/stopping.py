@@ -13,6 +13,8 @@ STOP_SIGNALS = [
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not nohup
     STOP_SIGNALS.append(signal.SIGHUP)
 
+# `timeout` signals a process and then its group, which is no second Ctrl-C.
+ECHO_SECONDS = 0.04
 SECONDS_TO_EXIT = 1.5
 SLOW_DISK = 100e6  # bytes per second, assumed until a save has been timed
 
@@ -21,6 +23,7 @@ class Interruptions:
     def __init__(self, deadline: float | None) -> None:
         """`deadline` is the `time.time()` by which the process must have exited."""
         self.signal = 0
+        self._signalled_at = 0.0
         self._deadline = deadline
         self._longest_gap = 0.0
         self._last_check: float | None = None
@@ -50,6 +53,7 @@ class Interruptions:
 
     def _note(self, number: int, _: Any) -> None:
         if number == self.signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        if not self.signal or number == signal.SIGINT:
-            self.signal = number
+            if time.monotonic() - self._signalled_at > ECHO_SECONDS:
+                raise KeyboardInterrupt
+        elif not self.signal or number == signal.SIGINT:
+            self.signal, self._signalled_at = number, time.monotonic()
