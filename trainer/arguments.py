@@ -77,7 +77,7 @@ def check_arguments(
         if key in parameters:
             default = parameters[key].default
             expected = _expected_type(target, parameters[key])
-            unchecked = (value is None and default is None) or _is_target_node(value)
+            unchecked = (value is None and default is None) or is_target(value)
             checked[key] = value if unchecked else coerce(value, expected, prefix + key)
         elif takes_any_keyword(target):
             checked[key] = value
@@ -214,5 +214,5 @@ def _type_like(default: Any) -> Any:
     return by_type[type(default)] | None if type(default) in by_type else Any
 
 
-def _is_target_node(value: Any) -> bool:
+def is_target(value: Any) -> bool:
     return isinstance(value, Mapping) and "_target_" in value

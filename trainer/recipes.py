@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.arguments import check_arguments, parameters_of
+from trainer.arguments import check_arguments, is_target, parameters_of
 from trainer.callback import Callback
 from trainer.errors import ConfigError
 from trainer.loggers.base import Logger, Start
@@ -19,7 +19,7 @@ from trainer.schedulers.schedule import Schedule
 from trainer.seeding import derive, seed_everything
 from trainer.settings import Config
 from trainer.step import needs_closure
-from trainer.targets import builder, is_target
+from trainer.targets import builder
 from trainer.task import Task
 
 # Marks a task that was handed to trainer.run, whose arguments the config therefore lacks.

@@ -14,7 +14,7 @@ from trainer.errors import ConfigError, TrainerError
 from trainer.optim.build import OptimizerRecipe
 from trainer.progress import Progress
 from trainer.recipes import Recipes, read_optimizer
-from trainer.settings import Config, flatten
+from trainer.settings import OF_THE_LAUNCH, Config, flatten
 from trainer.terminal import log
 from trainer.training import Training
 from trainer.weights import load_exactly
@@ -22,9 +22,8 @@ from trainer.weights import load_exactly
 START_ANEW = "To start a new run from these weights, use init_from= in place of resume=."
 
 # Settings that say how a process runs, and not what it computes.
-_OF_THE_LAUNCH = ("train.stop_after", "train.time_limit")
 _OF_NO_CONSEQUENCE = (
-    *_OF_THE_LAUNCH,
+    *OF_THE_LAUNCH,
     "train.workers",
     "device",
     "parallel.",
@@ -45,7 +44,7 @@ def changes_since(checkpoint: Checkpoint, config: Config) -> Changes:
 
 def changes_between(saved: Mapping[str, Any], config: Config) -> Changes:
     old, new = flatten(saved), flatten(config.saved())
-    pairs = {key: (old.get(key), new.get(key)) for key in new | old if key not in _OF_THE_LAUNCH}
+    pairs = {key: (old.get(key), new.get(key)) for key in new | old if key not in OF_THE_LAUNCH}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 

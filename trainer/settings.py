@@ -37,6 +37,9 @@ Seed = Annotated[int, Rule("a whole number from 0 to 2^32 - 1", lambda value: 0 
 Device = Annotated[str, Rule("auto, cpu, mps, cuda or cuda:N", _is_device)]
 Tracker = Literal["tensorboard", "mlflow"]
 
+# These say where one process ends, and nothing about the run. A resume does not inherit them.
+OF_THE_LAUNCH = ("train.stop_after", "train.time_limit")
+
 
 @dataclass(frozen=True)
 class Train:

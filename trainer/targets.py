@@ -6,16 +6,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainer.arguments import check_arguments, parameters_of, require_arguments
+from trainer.arguments import check_arguments, is_target, parameters_of, require_arguments
 from trainer.errors import ConfigError
 from trainer.registry import import_object
 
 # Values are plain lists and dicts here, so _convert_ has nothing left to do.
 _HYDRA_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
-
-
-def is_target(node: Any) -> bool:
-    return isinstance(node, Mapping) and "_target_" in node
 
 
 def builder(node: Any, key: str) -> Callable[[], Any]:

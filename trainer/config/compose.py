@@ -11,12 +11,11 @@ from trainer.config.interpolation import FILE_TASKS, resolve
 from trainer.config.layers import GROUPS, TWINS, assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
 from trainer.errors import ConfigError
-from trainer.settings import Config, flatten, read_config
+from trainer.settings import OF_THE_LAUNCH, Config, flatten, read_config
 
 log = logging.getLogger("trainer")
 
 NAMED_GROUPS = ("task", "optim", "sched")
-NOT_INHERITED = ("stop_after", "time_limit")
 
 _PLUGINS = ("hydra/launcher", "hydra/sweeper")
 
@@ -151,7 +150,8 @@ def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str])
         if not layer.group:  # defaults for settings that are newer than the run
             lay_over(values, layer.values, layer.name)
     lay_over(values, saved, "The saved config")
-    values["train"] |= dict.fromkeys(NOT_INHERITED)
+    for key in OF_THE_LAUNCH:
+        assign(values, key, None)
 
     for group in dict.fromkeys(layer.group for layer in layers if layer.group in picked):
         own = [layer for layer in layers if layer.group == group]

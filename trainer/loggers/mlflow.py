@@ -17,13 +17,11 @@ from trainer.errors import ConfigError
 from trainer.files.cache import cache_root
 from trainer.loggers.base import Logger, Start
 from trainer.run_folder import Record
-from trainer.settings import flatten
+from trainer.settings import OF_THE_LAUNCH, flatten
 from trainer.terminal import log
 
 SECONDS_TO_WAIT = 30  # at the end, for a tracker that has given no sign of trouble
 SECONDS_TO_WAIT_WHEN_STOPPED = 10
-
-_OF_THE_LAUNCH = ("train.stop_after", "train.time_limit")
 
 
 class MLflow(Logger):
@@ -38,7 +36,7 @@ class MLflow(Logger):
                 )
 
     def __init__(self, start: Start) -> None:
-        settings = {k: v for k, v in flatten(start.config).items() if k not in _OF_THE_LAUNCH}
+        settings = {k: v for k, v in flatten(start.config).items() if k not in OF_THE_LAUNCH}
         self._is_down = False
         self._uploader = subprocess.Popen(
             # With -P, this very file cannot take the place of the mlflow package.

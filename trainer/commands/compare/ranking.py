@@ -8,10 +8,7 @@ from typing import Any
 
 from trainer.commands.compare.runs import Run, Score
 from trainer.errors import ConfigError, did_you_mean
-from trainer.settings import DIRECTIONS
-
-# They say where one process ended, which the step and the status show.
-_OF_THE_LAUNCH = ("train.stop_after", "train.time_limit")
+from trainer.settings import DIRECTIONS, OF_THE_LAUNCH
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Ranking:
         differing = [
             key
             for key in keys
-            if key not in _OF_THE_LAUNCH and len({_text(run.settings.get(key)) for run in runs}) > 1
+            if key not in OF_THE_LAUNCH and len({_text(run.settings.get(key)) for run in runs}) > 1
         ]
         return cls(metric, mode, sorted(groups, key=place), differing)
 
@@ -104,7 +101,7 @@ def _by_seed(runs: list[Run]) -> list[list[Run]]:
     groups: dict[tuple[str, int], list[Run]] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for run in runs:
-        ignored = ("seed", *_OF_THE_LAUNCH)
+        ignored = ("seed", *OF_THE_LAUNCH)
         rest = _text({k: v for k, v in run.settings.items() if k not in ignored and v is not None})
         # A repeat with the same seed is no new sample, and would make the spread look small.
         seen[key := (rest, _text(run.settings.get("seed")))] += 1

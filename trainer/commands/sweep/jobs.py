@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.config.compose import NOT_INHERITED, run_keys
+from trainer.config.compose import run_keys
 from trainer.config.overrides import Override, escape
 from trainer.config.request import Request, config_in
 from trainer.config.sweeps import Point, SweepWords
 from trainer.errors import ConfigError, TrainerError
 from trainer.files.cache import digest
 from trainer.run_folder import RunFolder, writing_to
-from trainer.settings import flatten
+from trainer.settings import OF_THE_LAUNCH, flatten
 from trainer.terminal import log, logging_from, progress
 
 LONGEST_VALUE, LONGEST_NAME = 40, 100
@@ -187,5 +187,4 @@ def _identity_in(job: Path) -> dict[str, Any]:
 
 def _identity(config: Mapping[str, Any]) -> dict[str, Any]:
     flat = flatten(json.loads(json.dumps(config, default=str)))
-    of_the_launch = [f"train.{key}" for key in NOT_INHERITED]
-    return {key: v for key, v in flat.items() if v is not None and key not in of_the_launch}
+    return {key: v for key, v in flat.items() if v is not None and key not in OF_THE_LAUNCH}
