@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainer.checkpoint.format import MANIFEST, Checkpoint, list_checkpoints
 from trainer.errors import CheckpointError, DamagedCheckpoint
-from trainer.paths import user_path
+from trainer.utils.files import user_path
 
 log = logging.getLogger("trainer")
 

@@ -11,13 +11,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.arguments import (
-    NotNegative,
-    check_arguments,
-    coerce,
-    parameters_of,
-    takes_any_keyword,
-)
 from trainer.errors import ConfigError
 from trainer.optim.combined import Combined, is_selective, suited_parameters
 from trainer.optim.construct import (
@@ -30,6 +23,13 @@ from trainer.optim.construct import (
 from trainer.optim.groups import GroupRules, group_parameters, named_groups
 from trainer.optim.rprop import follow_schedule
 from trainer.registry import OPTIMIZERS, Entry
+from trainer.utils.validation import (
+    NotNegative,
+    check_arguments,
+    coerce,
+    parameters_of,
+    takes_any_keyword,
+)
 
 log = logging.getLogger("trainer")
 

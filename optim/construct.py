@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.arguments import require_arguments
 from trainer.errors import ConfigError
 from trainer.optim.combined import sparse_embeddings
 from trainer.optim.fused import is_sharded
+from trainer.utils.validation import require_arguments
 
 # Where torch's fused kernels are safe. Fused SGD is not: it leaves half-precision weights
 # unchanged, and reads uninitialised momentum after an overflow in the first step.

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.blocks import repeated_blocks
 from trainer.errors import ConfigError, DataError, did_you_mean
 from trainer.optim.base import is_integer, is_number, require
 from trainer.optim.fused import at_least_float32, is_sharded
-from trainer.terminal import progress
+from trainer.utils.blocks import repeated_blocks
+from trainer.utils.console import progress
 
 log = logging.getLogger("trainer")
 

@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from trainer.arguments import needs_argument
 from trainer.errors import ConfigError
 from trainer.optim.base import is_integer, is_number, require, require_flag
+from trainer.utils.validation import needs_argument
 
 
 class GradientMerge:

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from torch import nn
 
-from trainer.arguments import Rule, coerce
-from trainer.blocks import repeated_blocks
 from trainer.errors import ConfigError, did_you_mean
+from trainer.utils.blocks import repeated_blocks
+from trainer.utils.validation import Rule, coerce
 
 Fragment = Annotated[str, Rule("part of a parameter's name", bool)]
 Fragments = Fragment | list[Fragment]

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.arguments import parameters_of
 from trainer.optim.fused import is_sharded
+from trainer.utils.validation import parameters_of
 
 # Keys of a group that describe this process's optimizer, and never come from a checkpoint.
 _LOCAL_KEYS = {"name", "params", "param_names", "fused", "foreach"}

@@ -9,22 +9,23 @@ from typing import Any, Self
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainer.arguments import (
+from trainer.errors import ConfigError
+from trainer.registry import SCHEDULERS, Entry
+from trainer.schedulers.defaults import HORIZON_KEYS, fill_defaults
+from trainer.schedulers.warmup import Warmup, takes_metric
+from trainer.utils.instantiate import import_object
+from trainer.utils.validation import (
     Count,
     Fraction,
     NotNegative,
     Positive,
-    Share,
+    Proportion,
     Whole,
     check_arguments,
     coerce,
     parameters_of,
     require_arguments,
 )
-from trainer.errors import ConfigError
-from trainer.registry import SCHEDULERS, Entry, import_object
-from trainer.schedulers.defaults import HORIZON_KEYS, fill_defaults
-from trainer.schedulers.warmup import Warmup, takes_metric
 
 log = logging.getLogger("trainer")
 
@@ -36,7 +37,7 @@ _RANGES: dict[str, Any] = {
     **dict.fromkeys(("step_size_down", "num_decay_steps", "num_stable_steps", "patience"), Whole),
     **dict.fromkeys(("gamma", "factor", "num_cycles", "div_factor", "final_div_factor"), Positive),
     **dict.fromkeys(("base_lr", "max_lr", "min_lr", "eta_min", "lr_end", "power"), NotNegative),
-    **dict.fromkeys(("min_lr_rate", "min_lr_ratio", "warmup_lr_rate"), Share),
+    **dict.fromkeys(("min_lr_rate", "min_lr_ratio", "warmup_lr_rate"), Proportion),
     "pct_start": Fraction,
 }
 
@@ -80,7 +81,7 @@ class SchedulerRecipe:
             raise ConfigError(
                 "sched.warmup_proportion and sched.num_warmup_steps say the same thing. Give one."
             )
-        proportion = coerce(proportion, Share | None, "sched.warmup_proportion")
+        proportion = coerce(proportion, Proportion | None, "sched.warmup_proportion")
         steps = coerce(steps, NotNegative | None, "sched.num_warmup_steps")
         if steps is not None and 0 < steps < 1:
             raise ConfigError(

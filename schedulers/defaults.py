@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from trainer.arguments import parameters_of
 from trainer.errors import ConfigError
+from trainer.utils.validation import parameters_of
 
 # Every library has its own word for the horizon, and `total_iters` would silently default to 5.
 HORIZON_KEYS = ("num_training_steps", "total_steps", "T_max", "total_iters")

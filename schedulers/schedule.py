@@ -7,10 +7,10 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from trainer.arguments import needs_argument, parameters_of
 from trainer.errors import ConfigError
 from trainer.schedulers.build import SchedulerRecipe
 from trainer.schedulers.warmup import Warmup, takes_metric
+from trainer.utils.validation import needs_argument, parameters_of
 
 # What a metric-driven scheduler has learnt from the evaluations so far, as opposed to its settings.
 _EVIDENCE = ("best", "num_bad_epochs", "num_good_epochs", "cooldown_counter", "warmup_counter")

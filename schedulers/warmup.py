@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainer.arguments import needs_argument
+from trainer.utils.validation import needs_argument
 
 
 def takes_metric(scheduler: Any) -> bool:

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import trainer
 from trainer.tasks.char_lm import CharLM
-from trainer.terminal import console
+from trainer.utils.console import console
 
 WARM_UP_STEPS = 10
 ROWS_PER_PROCESS = 16

@@ -11,9 +11,9 @@ import yaml
 from tests.tiny_models import reviews, sums, tiny_model, write_csv, write_jsonl
 from tests.toys import ROOT
 from trainer.cli import execute
-from trainer.commands.parsers import COMMANDS
+from trainer.cli.parsers import COMMANDS
 from trainer.config.compose import compose
-from trainer.settings import flatten
+from trainer.config.schema import flatten
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 TINY_CHARACTERS = ["task.width=8", "task.heads=1", "task.layers=1", "task.context=8"]

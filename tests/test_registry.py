@@ -10,7 +10,8 @@ from transformers import optimization
 import trainer
 from trainer.errors import ConfigError
 from trainer.optim import FusedRAdam, build_optimizer
-from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS, import_object
+from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS
+from trainer.utils.instantiate import import_object
 
 LION = """
 import torch

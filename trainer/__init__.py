@@ -13,10 +13,10 @@ if not (Path(__file__).parent / "optim").is_dir():
 
 if TYPE_CHECKING:
     from trainer.callback import Callback
-    from trainer.commands.launch import run
     from trainer.errors import TrainerError
     from trainer.haystack import get_scheduler, initialize_optimizer, optimize_model
     from trainer.registry import register_optimizer, register_scheduler, register_task
+    from trainer.runs.launch import run
     from trainer.task import Task
 
 __all__ = [
@@ -42,7 +42,7 @@ _HOMES = {
     "register_optimizer": "registry",
     "register_scheduler": "registry",
     "register_task": "registry",
-    "run": "commands.launch",
+    "run": "runs.launch",
 }
 
 

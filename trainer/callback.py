@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.progress import Progress, loggable
+from trainer.training.progress import Progress, loggable
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from trainer.arguments import Count, NotNegative, coerce, parameters_of, takes_any_keyword
 from trainer.errors import ConfigError, did_you_mean
 from trainer.optim import build_optimizer
 from trainer.schedulers.build import SchedulerRecipe, resolve_scheduler
 from trainer.schedulers.defaults import HORIZON_KEYS
+from trainer.utils.validation import Count, NotNegative, coerce, parameters_of, takes_any_keyword
 
 DEFAULT_OPTIMIZER = {"name": "AdamW", "correct_bias": False, "weight_decay": 0.01}
 DEFAULT_WARMUP_SHARE = 0.1

@@ -4,13 +4,13 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.errors import ConfigError, did_you_mean
+from trainer.utils.instantiate import import_object
 
 LOCAL = "local"
 
@@ -125,29 +125,6 @@ class Registry:
             f"Unknown {self.kind} {name!r}.{did_you_mean(bare, known)} `trainer list` shows every "
             "name; give your own as a dotted path such as my_file.MyClass."
         )
-
-
-def import_object(path: str) -> Any:
-    """Imports `package.module.Name`. A failure inside the module keeps its traceback."""
-    parts = path.split(".")
-    if not all(part.isidentifier() for part in parts):
-        raise ConfigError(f"{path!r} is not a dotted path. Write it as my_file.MyClass.")
-    if parts[0] not in sys.modules and importlib.util.find_spec(parts[0]) is None:
-        raise ConfigError(
-            f"Cannot import {path}: there is no module {parts[0]!r}. Run the command in the folder "
-            f"that holds {parts[0]}.py, or install the package."
-        )
-    found = importlib.import_module(parts[0])
-    for depth, part in enumerate(parts[1:], start=1):
-        owner = ".".join(parts[:depth])
-        if hasattr(found, part):
-            found = getattr(found, part)
-        elif hasattr(found, "__path__") and importlib.util.find_spec(f"{owner}.{part}"):
-            found = importlib.import_module(f"{owner}.{part}")
-        else:
-            hint = did_you_mean(part, dir(found))
-            raise ConfigError(f"Cannot import {path}: {owner} has no {part!r}.{hint}")
-    return found
 
 
 def _load(target: str | Callable[..., Any]) -> Callable[..., Any]:

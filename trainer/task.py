@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from trainer.batches import count_rows
 from trainer.errors import ConfigError
-from trainer.terminal import log
+from trainer.utils.batches import count_rows
+from trainer.utils.console import log
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from trainer.config.compose import compose
 from trainer.config.overrides import Override
-from trainer.config.request import Request, as_yaml, saved_config
 from trainer.errors import TrainerError
+from trainer.runs.request import RunRequest, as_yaml, saved_config
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -226,9 +226,9 @@ def test_a_saved_config_reads_back_as_it_was(tmp_path_factory, value):
 )
 def test_repeating_a_command_over_its_saved_config_changes_nothing(in_tmp, words):
     words = [*words.split(), "run_dir=run", "resume=auto"]
-    first = Request.read(words)
+    first = RunRequest.read(words)
     (in_tmp / "run" / "checkpoints" / "step-00000001").mkdir(parents=True)
     (in_tmp / "run" / "config.yaml").write_text(as_yaml(first.config.saved()))
-    again = Request.read(words)
+    again = RunRequest.read(words)
     assert (first.origin, again.origin.name) == (None, "run")
     assert again.config == first.config

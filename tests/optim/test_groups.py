@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.optim.helpers import Block, Net
-from trainer.blocks import block_stacks, repeated_blocks
 from trainer.errors import ConfigError
 from trainer.optim import build_optimizer
+from trainer.utils.blocks import block_stacks, repeated_blocks
 
 
 def setting(key, model=None, **opts):

@@ -10,8 +10,8 @@ from trainer.config.files import ConfigFiles, Layer
 from trainer.config.interpolation import FILE_TASKS, resolve
 from trainer.config.layers import GROUPS, TWINS, assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
+from trainer.config.schema import OF_THE_LAUNCH, Config, flatten, read_config
 from trainer.errors import ConfigError
-from trainer.settings import OF_THE_LAUNCH, Config, flatten, read_config
 
 log = logging.getLogger("trainer")
 

@@ -19,9 +19,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.data.formats.text import read_text
 from trainer.errors import ConfigError, did_you_mean
-from trainer.files.text import read_text
-from trainer.paths import user_path
+from trainer.utils.files import user_path
 
 USER = "user"
 LARGEST_FILE = 1 << 20  # bytes

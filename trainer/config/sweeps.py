@@ -16,8 +16,8 @@ from trainer.config.compose import group_choices, sweep_settings
 from trainer.config.files import ConfigFiles
 from trainer.config.interpolation import register_resolvers
 from trainer.config.overrides import Override
+from trainer.config.schema import flatten
 from trainer.errors import ConfigError, did_you_mean
-from trainer.settings import flatten
 
 Point = dict[str, str]  # one job's value for each swept key, as Hydra writes it
 

@@ -1,16 +1,17 @@
 """What every logger can do."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from trainer.run_folder import Record, RunFolder
+Record = dict[str, Any]  # One line of metrics.jsonl.
 
 
 @dataclass(frozen=True)
 class Start:
     """What a tracker gets when a run starts or resumes."""
 
-    folder: RunFolder
+    folder: Path
     config: dict[str, Any]
     step: int
     # False after a crash, a fork or a changed config: the tracker then catches up from the history.

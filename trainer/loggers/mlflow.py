@@ -13,12 +13,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from trainer.config.schema import OF_THE_LAUNCH, flatten
+from trainer.data.cache import cache_root
 from trainer.errors import ConfigError
-from trainer.files.cache import cache_root
-from trainer.loggers.base import Logger, Start
-from trainer.run_folder import Record
-from trainer.settings import OF_THE_LAUNCH, flatten
-from trainer.terminal import log
+from trainer.loggers.base import Logger, Record, Start
+from trainer.utils.console import log
 
 SECONDS_TO_WAIT = 30  # at the end, for a tracker that has given no sign of trouble
 SECONDS_TO_WAIT_WHEN_STOPPED = 10
@@ -51,7 +50,7 @@ class MLflow(Logger):
         assert self._uploader.stdout
         self._reports = self._uploader.stdout
         os.set_blocking(self._reports.fileno(), False)
-        folder, cache = str(start.folder.path.resolve()), str(cache_root())
+        folder, cache = str(start.folder.resolve()), str(cache_root())
         self._send({"folder": folder, "cache": cache, "settings": settings, "step": start.step})
 
     def record(self, record: Record) -> None:

@@ -137,7 +137,7 @@ class Upload:
         return records
 
 
-class Ending(threading.Thread):
+class StatusWatcher(threading.Thread):
     """Waits for the run's status, and then ends this process if it makes no more headway."""
 
     def __init__(self) -> None:
@@ -153,7 +153,7 @@ class Ending(threading.Thread):
         os._exit(1)
 
 
-def follow(start: dict[str, Any], ending: Ending, report: Any) -> bool:
+def follow(start: dict[str, Any], ending: StatusWatcher, report: Any) -> bool:
     """Uploads until the run has ended. Returns whether the tracker has it all."""
     folder, upload = Path(start["folder"]), None
     while True:
@@ -181,7 +181,7 @@ def main() -> None:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     os.environ.update(PATIENCE | os.environ)
-    start, ending = json.loads(sys.stdin.readline()), Ending()
+    start, ending = json.loads(sys.stdin.readline()), StatusWatcher()
     ending.start()
     reports, states = os.dup(1), [""]
     os.dup2(2, 1)  # MLflow prints links of its own

@@ -13,16 +13,17 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from trainer.loggers.base import Logger, Start
-from trainer.run_folder import Record, writing_to
-from trainer.settings import flatten
+from trainer.config.schema import flatten
+from trainer.loggers.base import Logger, Record, Start
+from trainer.loggers.history import HISTORY, read_history
+from trainer.utils.files import writing_to
 
 
 class TensorBoard(Logger):
     """Writes one event per record, which costs a fraction of SummaryWriter's one per value."""
 
     def __init__(self, start: Start) -> None:
-        self._folder = start.folder.path / "tensorboard"
+        self._folder = start.folder / "tensorboard"
         self._folder.mkdir(exist_ok=True)
         earlier = list(self._folder.glob("events.out.tfevents.*.trainer"))
         path = self._folder / f"events.out.tfevents.{time.time():.6f}.trainer"
@@ -34,9 +35,11 @@ class TensorBoard(Logger):
         for old in earlier:
             old.unlink()
         self._write(Event(summary=_hyperparameters(start.config)))
-        as_code = textwrap.indent(start.folder.config.read_text(encoding="utf-8"), "    ")
+        as_code = textwrap.indent(
+            (start.folder / "config.yaml").read_text(encoding="utf-8"), "    "
+        )
         self._write(Event(summary=text_pb("config", as_code)))
-        for record in start.folder.records():
+        for record in read_history(start.folder / HISTORY):
             self.record(record)
 
     def record(self, record: Record) -> None:

@@ -6,9 +6,9 @@ import time
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
-from trainer.loggers.base import Logger
-from trainer.run_folder import Record
-from trainer.terminal import SECONDS_BETWEEN_PLAIN_LINES, console, duration, log, named_values
+from trainer.loggers.base import Logger, Record
+from trainer.utils.console import SECONDS_BETWEEN_PLAIN_LINES, console, log
+from trainer.utils.formatting import duration, named_values
 
 SECONDS_BETWEEN_REDRAWS = 0.2
 

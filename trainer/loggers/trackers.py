@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from trainer.loggers.base import Logger, Start
-from trainer.registry import import_object
+from trainer.utils.instantiate import import_object
 
 TRACKERS = {
     "tensorboard": "trainer.loggers.tensorboard.TensorBoard",

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.data.cells import text_of
+from trainer.data.formats.plain import pieces
+from trainer.data.rows import Column, ColumnRequest, MissingColumn, Row
+from trainer.data.table import Table
 from trainer.errors import ConfigError, DataError
-from trainer.files.cells import text_of
-from trainer.files.plain import pieces
-from trainer.files.rows import Column, MissingColumn, Request, Row
-from trainer.files.table import Table
 from trainer.tasks.hf.chat import Chat, closing_ids, read_chat, render, tokenise_chat
 from trainer.tasks.hf.encoding import clip
 from trainer.tasks.hf.generating import Generating
@@ -56,8 +56,8 @@ class CausalLM(Generating):
 
     # The data
 
-    def request(self) -> Request:
-        return Request(self.read, self.columns, documents=self.form == "text")
+    def request(self) -> ColumnRequest:
+        return ColumnRequest(self.read, self.columns, documents=self.form == "text")
 
     def preparation_settings(self, split: str) -> Any:
         return self.after_prompt

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.arguments import Count, Fraction, NotNegative, Rule
 from trainer.errors import ConfigError, DataError
 from trainer.task import Sampling, Task
 from trainer.tasks.characters.model import Shape, Transformer
 from trainer.tasks.characters.span import AdaptiveSpan
 from trainer.tasks.characters.text import UNKNOWN, Blocks, Text
-from trainer.terminal import log
+from trainer.utils.console import log
+from trainer.utils.validation import Count, Fraction, NotNegative, Rule
 
 # A ramp of 1 has no slope at whole distances, so a span could never start to grow.
 Ramp = Annotated[int, Rule("a whole number of at least 2", lambda value: value >= 2)]

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.batches import to_device
+from trainer.data.cache import digest
+from trainer.data.cells import text_of
+from trainer.data.rows import Column, Row, RowSource, fold
 from trainer.errors import ConfigError
-from trainer.files.cache import digest
-from trainer.files.cells import text_of
-from trainer.files.rows import Column, Origin, Row, counted, fold, shown
 from trainer.task import Sampling
 from trainer.tasks.hf.base import FineTuning
 from trainer.tasks.hf.encoding import encode
@@ -22,7 +21,9 @@ from trainer.tasks.hf.labels import LabelColumn
 from trainer.tasks.hf.metrics import class_metrics, regression_metrics
 from trainer.tasks.hf.predicting import report_truncation
 from trainer.tasks.hf.tokens import TokenRow, TokenRows, Tokens, as_rows, by_length, mask_of, pad
-from trainer.terminal import log
+from trainer.utils.batches import to_device
+from trainer.utils.console import log
+from trainer.utils.formatting import counted, quoted
 
 ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION = 64, 4096
 CLASSES_LISTED = 6
@@ -126,7 +127,7 @@ class Classify(FineTuning):
 
         counts = np.bincount(targets, minlength=len(self.classes))
         shares = [
-            f"{shown(self.classes[index])} {counts[index]:,} ({counts[index] / len(targets):.1%})"
+            f"{quoted(self.classes[index])} {counts[index]:,} ({counts[index] / len(targets):.1%})"
             for index in np.argsort(-counts, kind="stable")
         ]
         if len(shares) > CLASSES_LISTED:
@@ -139,12 +140,14 @@ class Classify(FineTuning):
         first_spelling: dict[str, str] = {}
         for name in names:
             if (other := first_spelling.setdefault(fold(name), name)) != name:
-                log.warning("The labels %s and %s count as two classes.", shown(other), shown(name))
+                log.warning(
+                    "The labels %s and %s count as two classes.", quoted(other), quoted(name)
+                )
         if self.columns and np.flatnonzero(counts == 1).tolist() == [first]:
             log.warning(
                 "Only the first row has the label %s. If that row is a header, remove task.columns "
                 "and use the file's own names.",
-                shown(names[first]),
+                quoted(names[first]),
             )
 
     # The model
@@ -249,7 +252,7 @@ class Classify(FineTuning):
                 "This run reads pairs of texts. Put one tab between the two in --prompt, or give "
                 "a file with --input."
             )
-        return self.predict_rows(model, [Row(Origin("--prompt"), 1, texts, {})], sampling)[0]
+        return self.predict_rows(model, [Row(RowSource("--prompt"), 1, texts, {})], sampling)[0]
 
     @torch.no_grad()
     def predict_rows(self, model: Any, rows: list[Row], sampling: Sampling) -> list[dict[str, Any]]:

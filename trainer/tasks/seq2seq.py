@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.data.cells import text_of
+from trainer.data.rows import Column, Row
 from trainer.errors import ConfigError
-from trainer.files.cells import text_of
-from trainer.files.rows import Column, Row
 from trainer.tasks.hf.encoding import encode
 from trainer.tasks.hf.generating import Generating
 from trainer.tasks.hf.predicting import report_truncation

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from trainer.arguments import Fraction
 from trainer.errors import ConfigError, DataError
 from trainer.task import Task
+from trainer.utils.validation import Fraction
 
 
 class Supervised(Task):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainer.data.rows import Row, RowSource
 from trainer.errors import DataError
-from trainer.files.rows import Origin, Row
 from trainer.tasks.hf import labels
 from trainer.tasks.hf.holdout import held_out
 from trainer.tasks.hf.labels import LabelColumn
@@ -14,7 +14,7 @@ from trainer.tasks.hf.metrics import class_metrics, regression_metrics
 
 
 def rows(values, name="a.csv", semicolons=False):
-    origin = Origin(name, has_semicolons=semicolons)
+    origin = RowSource(name, has_semicolons=semicolons)
     return [Row(origin, line, ["text", value], {}) for line, value in enumerate(values, start=2)]
 
 
@@ -82,7 +82,7 @@ def test_what_is_unclear_or_broken_is_refused(values, message):
 
 
 def test_a_total_row_is_not_a_target():
-    total = Row(Origin("a.csv"), 4, ["", "2.0"], {})
+    total = Row(RowSource("a.csv"), 4, ["", "2.0"], {})
     with pytest.raises(DataError, match="line 4: the row has a number but no text"):
         LabelColumn([*rows(["0.5", "1.5"]), total], "label").as_numbers()
 

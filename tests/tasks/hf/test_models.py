@@ -265,7 +265,7 @@ threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
 
 from trainer.errors import DataError
-from trainer.files.table import Table
+from trainer.data.table import Table
 from trainer.tasks.hf.pretrained import Pretrained
 
 def ask():

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.tiny_models import CHAT_TEMPLATE, reviews, tiny_tokenizer, write_csv, write_jsonl
+from trainer.data.formats import plain
+from trainer.data.rows import Row, RowSource
 from trainer.errors import ConfigError, DataError
-from trainer.files import plain
-from trainer.files.rows import Origin, Row
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.classify import Classify
 from trainer.tasks.hf import tokens
@@ -208,7 +208,7 @@ def test_a_template_may_write_its_last_reply_differently():
 )
 def test_a_broken_conversation_is_refused(value, message):
     with pytest.raises(DataError, match=f"a.jsonl, line 7: .*{message}"):
-        read_chat(Row(Origin("a.jsonl"), 7, [value], {}), "messages")
+        read_chat(Row(RowSource("a.jsonl"), 7, [value], {}), "messages")
 
 
 def test_seq2seq_gets_what_the_tokenizer_gives(models, tmp_path):

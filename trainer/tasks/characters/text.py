@@ -10,11 +10,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from trainer.data.cache import cached
+from trainer.data.files import checksum, find_files
+from trainer.data.formats.text import open_text
 from trainer.errors import DataError
-from trainer.files.cache import cached
-from trainer.files.paths import checksum, find_files
-from trainer.files.text import open_text
-from trainer.terminal import progress
+from trainer.utils.console import progress
 
 UNKNOWN = -1  # a character that the model lacks, or padding: never a target
 CHUNK = 1 << 20

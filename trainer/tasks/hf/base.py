@@ -9,10 +9,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from trainer.arguments import Count, Fraction, Positive
+from trainer.data.rows import Column, ColumnRequest, Row, fold
+from trainer.data.table import Table
 from trainer.errors import ConfigError
-from trainer.files.rows import Column, Request, Row, fold
-from trainer.files.table import Table
 from trainer.task import Sampling, Task
 from trainer.tasks.hf.backbone import Backbone
 from trainer.tasks.hf.lora import Lora, adapter_weights
@@ -21,6 +20,7 @@ from trainer.tasks.hf.preparing import prepared
 from trainer.tasks.hf.pretrained import Pretrained
 from trainer.tasks.hf.splits import Files, Splits
 from trainer.tasks.hf.tokens import TokenRows, Tokens
+from trainer.utils.validation import Count, Fraction, Positive
 
 SHORTEST_MAX_LENGTH = 4
 
@@ -99,8 +99,8 @@ class FineTuning(Task):
         """The modules that train in full under LoRA, besides those without pretrained weights."""
         return []
 
-    def request(self) -> Request:
-        return Request(self.read, self.columns)
+    def request(self) -> ColumnRequest:
+        return ColumnRequest(self.read, self.columns)
 
     def preparation_settings(self, split: str) -> Any:
         """What the prepared rows depend on besides files, columns, tokenizer and length."""
@@ -192,7 +192,7 @@ class FineTuning(Task):
     # After training
 
     def predict_file(self, model: Any, path: str, sampling: Sampling) -> Iterator[dict[str, Any]]:
-        request = Request(self.input_columns, self.columns, other_columns=True)
+        request = ColumnRequest(self.input_columns, self.columns, other_columns=True)
         return answered(path, request, lambda rows: self.predict_rows(model, rows, sampling))
 
     def export(self, model: Any, folder: Path, adapter: bool) -> None:

@@ -5,11 +5,12 @@ from bisect import bisect_right
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from trainer.data.cells import text_of
+from trainer.data.formats.json_rows import is_too_deep, too_deep
+from trainer.data.hub import first_line
+from trainer.data.rows import Row
 from trainer.errors import DataError
-from trainer.files.cells import text_of
-from trainer.files.hub import first_line
-from trainer.files.json_rows import is_too_deep, too_deep
-from trainer.files.rows import Row, shown
+from trainer.utils.formatting import quoted
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant"}  # as ShareGPT files have them
@@ -36,7 +37,7 @@ def read_chat(row: Row, column: str) -> Chat:
         if is_too_deep(value):
             raise too_deep(row.place)
     if not (isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
-        raise DataError(f"{row.place}: {column} must be a list like {SHAPE}, not {shown(value)}.")
+        raise DataError(f"{row.place}: {column} must be a list like {SHAPE}, not {quoted(value)}.")
     return Chat([_message(item, row, column) for item in value], row.place)
 
 
@@ -47,7 +48,7 @@ def _message(given: dict[str, Any], row: Row, column: str) -> Message:
     content = fields.pop("content" if "content" in fields else "value", None)
     if (known := ROLES.get(str(role).strip().lower())) is None:
         raise DataError(
-            f"{row.place}: a message has the role {shown(role)}. Use system, user or assistant."
+            f"{row.place}: a message has the role {quoted(role)}. Use system, user or assistant."
         )
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         content = "".join(part["text"] for part in content)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.data.cells import text_of
+from trainer.data.rows import Row, RowSource
 from trainer.errors import ConfigError, DataError
-from trainer.files.cells import text_of
-from trainer.files.rows import Origin, Row
 from trainer.task import Sampling
 from trainer.tasks.hf.base import FineTuning
 from trainer.tasks.hf.metrics import perplexity
@@ -101,7 +101,7 @@ class Generating(FineTuning):
         return prompt, response
 
     def predict_text(self, model: Any, text: str, sampling: Sampling) -> str:
-        row = Row(Origin("--prompt"), 1, [text], {})
+        row = Row(RowSource("--prompt"), 1, [text], {})
         return self.predict_rows(model, [row], sampling)[0]["text"]
 
     @torch.no_grad()

@@ -9,10 +9,11 @@ from itertools import groupby
 
 import numpy as np
 
+from trainer.data.cells import number_of, text_of
+from trainer.data.formats.grid import is_blank
+from trainer.data.rows import SPREADSHEET_ERRORS, Row, RowSource, fold
 from trainer.errors import DataError, did_you_mean
-from trainer.files.cells import number_of, text_of
-from trainer.files.grid import is_blank
-from trainer.files.rows import SPREADSHEET_ERRORS, Origin, Row, fold, listed, shown
+from trainer.utils.formatting import listed, quoted
 
 MAX_CLASSES = 50_000
 MAX_LABEL_CHARACTERS = 1000
@@ -67,7 +68,7 @@ class LabelColumn:
         self._check_class_count()
         if len(self.texts) < 2:
             raise DataError(
-                f"{self.files[0].origin.name}: every row has the label {shown(self.texts[0])}. "
+                f"{self.files[0].origin.name}: every row has the label {quoted(self.texts[0])}. "
                 "A classifier needs at least two classes; check task.label."
             )
         keys = [_key(text) for text in self.texts]
@@ -85,7 +86,7 @@ class LabelColumn:
         for text, place in zip(self.texts, self.places, strict=True):
             if _key(text) not in index:
                 raise DataError(
-                    f"{place}: the label {shown(text)} does not occur in the training data."
+                    f"{place}: the label {quoted(text)} does not occur in the training data."
                     f"{did_you_mean(text, names)} Correct or remove the row, or add that class to "
                     f"the training data, which has {listed(names, 8)}."
                 )
@@ -123,7 +124,7 @@ class LabelColumn:
 class _Numbers:
     """One file's labels under each decimal mark, since only all of them tell which one it uses."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: RowSource) -> None:
         self.origin = origin
         self.values = {".": array("d"), ",": array("d")}
         self.first_fault: dict[str, tuple[str, str]] = {}
@@ -149,14 +150,14 @@ class _Numbers:
         if mark in self.first_fault:
             place, text = self.first_fault[mark]
             raise DataError(
-                f"{place}: {column} is {shown(text)}, but regression needs a number such as "
+                f"{place}: {column} is {quoted(text)}, but regression needs a number such as "
                 f"3{mark}5 in every row. Correct the row, or set task.kind=classes."
             )
         if self.first_unclear and not self.first_fault:
             place, text = self.first_unclear
             if ("," in text) != self.origin.has_semicolons:
                 raise DataError(
-                    f"{place}: {shown(text)} could be a fraction or a number in the thousands. "
+                    f"{place}: {quoted(text)} could be a fraction or a number in the thousands. "
                     "Save the column without thousands separators, or with four decimals."
                 )
         return self.likely()

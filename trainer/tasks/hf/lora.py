@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.blocks import repeated_blocks
+from trainer.data.hub import first_line
 from trainer.errors import ConfigError
-from trainer.files.hub import first_line
+from trainer.utils.blocks import repeated_blocks
 
 PEFT_TASKS = {
     "SequenceClassification": "SEQ_CLS",

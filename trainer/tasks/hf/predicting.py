@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainer.files.rows import Request, Row, counted
-from trainer.files.table import Table
+from trainer.data.rows import ColumnRequest, Row
+from trainer.data.table import Table
 from trainer.tasks.hf.tokens import characters_in, in_batches
-from trainer.terminal import log, progress
+from trainer.utils.console import log, progress
+from trainer.utils.formatting import counted
 
 Fields = dict[str, Any]
 
 
 def answered(
-    path: str, request: Request, predict: Callable[[list[Row]], list[Fields]]
+    path: str, request: ColumnRequest, predict: Callable[[list[Row]], list[Fields]]
 ) -> Iterator[Fields]:
     table = Table(path, "--input", "test")
     total = sum(1 for _ in table.rows(request))

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from trainer.data.cache import cached, digest
+from trainer.data.rows import ColumnRequest, Row
+from trainer.data.table import Table
 from trainer.errors import DataError
-from trainer.files.cache import cached, digest
-from trainer.files.rows import Request, Row
-from trainer.files.table import Table
 from trainer.tasks.hf.pretrained import quiet
 from trainer.tasks.hf.tokens import TokenRows, Tokens, characters_in, in_batches, write_tokens
-from trainer.terminal import log, progress
+from trainer.utils.console import log, progress
 
 # Part of every cache key: raise it whenever the same file would be prepared differently.
 PREPARATION_VERSION = 2
@@ -21,7 +21,7 @@ NOTABLE_UNKNOWN_SHARE = 0.005
 class Tokenising(Protocol):
     """How a task makes tokens of rows."""
 
-    def request(self) -> Request: ...
+    def request(self) -> ColumnRequest: ...
     def example(self, row: Row) -> Any: ...
     def survey(self, split: str, rows: Iterator[Row], folder: Path) -> dict[str, Any]: ...
     def tokenise_all(self, batches: Iterable[list[Any]]) -> Iterator[Tokens]: ...
@@ -64,7 +64,7 @@ def _prepare(task: Tokenising, split: str, table: Table, folder: Path) -> None:
 
 
 def _check(
-    task: Tokenising, split: str, table: Table, request: Request, folder: Path
+    task: Tokenising, split: str, table: Table, request: ColumnRequest, folder: Path
 ) -> tuple[dict[str, Any], int]:
     """What the task's survey of the rows finds, and how many there are."""
     total = blank = 0

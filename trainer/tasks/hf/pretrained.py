@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from trainer.data.cache import cached, digest
+from trainer.data.files import checksum
+from trainer.data.hub import first_line, is_reachable, quiet_hub, why_unavailable
 from trainer.errors import CheckpointError, ConfigError, DataError
-from trainer.files.cache import cached, digest
-from trainer.files.hub import first_line, is_reachable, quiet_hub, why_unavailable
-from trainer.files.paths import checksum
-from trainer.terminal import console
+from trainer.utils.console import console
 
 # What decides the tokens of a text, besides the tokenizer's own rules.
 TOKENIZER_SETTINGS = (

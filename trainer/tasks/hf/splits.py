@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from trainer.data.cache import digest
+from trainer.data.table import Table
 from trainer.errors import DataError
-from trainer.files.cache import digest
-from trainer.files.rows import counted
-from trainer.files.table import Table
 from trainer.tasks.hf.holdout import held_out
 from trainer.tasks.hf.tokens import TokenRows
-from trainer.terminal import log
+from trainer.utils.console import log
+from trainer.utils.formatting import counted
 
 DEFAULT_VAL_FRACTION = 0.1
 

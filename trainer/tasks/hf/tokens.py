@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
-from trainer.files.cache import digest
-from trainer.files.rows import Row
+from trainer.data.cache import digest
+from trainer.data.rows import Row
 
 ROWS_PER_BATCH = 1000
 CHARACTERS_PER_BATCH = 500_000

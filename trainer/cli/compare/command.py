@@ -1,0 +1,48 @@
+"""Prints the ranking, and writes it as a plot or a CSV file."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.cli.compare.ranking import Ranking
+from trainer.cli.compare.runs import find_runs
+from trainer.cli.compare.table import as_text
+from trainer.data.write import write_rows
+from trainer.utils.console import log, print_result
+
+
+def compare(
+    places: Sequence[str],
+    metric: str | None = None,
+    mode: str | None = None,
+    plot: Path | None = None,
+    csv: Path | None = None,
+) -> None:
+    ranking = Ranking.of(find_runs(places), metric, mode)
+    if csv:
+        log.info("Wrote %d rows to %s.", write_rows(_rows(ranking), csv), csv)
+    if plot:
+        from trainer.cli.compare.curves import plot_curves
+
+        plot_curves(ranking, plot)
+    print_result(as_text(ranking, shutil.get_terminal_size().columns))
+
+
+def _rows(ranking: Ranking) -> Iterator[dict[str, Any]]:
+    for rank, group in enumerate(ranking.groups, start=1):
+        for run, score in zip(group.runs, group.scores, strict=True):
+            yield {
+                "rank": rank,
+                "run": str(run.folder.path),
+                "status": run.status,
+                **{key: run.settings.get(key) for key in ranking.differing},
+                "metric": ranking.metric,
+                "best": score.best,
+                "best_step": score.best_step,
+                "last": score.last,
+                "step": run.step,
+                "seconds": run.seconds,
+                "error": run.summary.error,
+                **{key: value for key, value in run.summary.metrics.items() if "/" in key},
+            }

@@ -1,0 +1,125 @@
+"""Picks the metric, puts runs that differ only by seed together, and ranks them."""
+
+import json
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.cli.compare.runs import ComparedRun, Score
+from trainer.config.schema import DIRECTIONS, OF_THE_LAUNCH
+from trainer.errors import ConfigError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ only by seed."""
+
+    runs: list[ComparedRun]
+    scores: list[Score]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    def values(self, which: str) -> list[float]:
+        """The "best" or "last" of each run. Failed runs count only where there are no others."""
+        pairs = zip(self.runs, self.scores, strict=True)
+        sound = [score for run, score in pairs if run.status != "failed"] or self.scores
+        return [value for score in sound if (value := getattr(score, which)) is not None]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    metric: str
+    mode: str
+    groups: list[Group]  # the best first
+    differing: list[str]  # the settings that are not the same in all runs
+
+    @classmethod
+    def of(cls, runs: list[ComparedRun], metric: str | None, mode: str | None) -> "Ranking":
+        metric, mode = _choose_metric(runs, metric, mode)
+        groups = [Group(each, [run.score(metric, mode) for run in each]) for each in _by_seed(runs)]
+
+        def place(group: Group) -> tuple[bool, float, float]:
+            values, sign = group.values("best"), 1 if mode == "min" else -1
+            failed = statistics.fmean(run.status == "failed" for run in group.runs)
+            return not values, failed, sign * statistics.fmean(values or [0])
+
+        keys = dict.fromkeys(key for run in runs for key in run.settings)
+        differing = [
+            key
+            for key in keys
+            if key not in OF_THE_LAUNCH and len({_text(run.settings.get(key)) for run in runs}) > 1
+        ]
+        return cls(metric, mode, sorted(groups, key=place), differing)
+
+    @property
+    def telling(self) -> list[str]:
+        """The settings that tell the groups apart, without those that come with a name."""
+        return [key for key in self.differing if key != "seed" and not self._comes_with_name(key)]
+
+    def by_name(self) -> dict[str, dict[str, Any]]:
+        """The settings that come with each optimizer, task and so on, such as SGD's momentum."""
+        found: dict[str, dict[str, Any]] = {}
+        for key in filter(self._comes_with_name, self.differing):
+            for group in self.groups:
+                name = group.settings.get(name_key := _name_key(key))
+                if (value := group.settings.get(key)) is not None:
+                    found.setdefault(f"{name_key}={name}", {})[key] = value
+        return found
+
+    def _comes_with_name(self, key: str) -> bool:
+        name = _name_key(key)
+        if key in (name, "optim.lr") or name not in self.differing:
+            return False
+        pairs = {(_text(g.settings.get(name)), _text(g.settings.get(key))) for g in self.groups}
+        return len(pairs) == len(dict(pairs))
+
+
+def _choose_metric(
+    runs: list[ComparedRun], metric: str | None, mode: str | None
+) -> tuple[str, str]:
+    monitors = [run.summary.monitor for run in runs if run.summary.monitor]
+    counts = Counter((each["metric"], each["mode"]) for each in monitors).most_common()
+    if metric is None:
+        is_evaluated = any(key.startswith("val/") for run in runs for key in run.summary.metrics)
+        metric = counts[0][0][0] if counts and is_evaluated else "train/loss"
+    else:
+        known = sorted({key for run in runs for each in run.records for key in each} - {"step"})
+        if metric not in known and (metric := f"val/{metric}") not in known:
+            given = metric.removeprefix("val/")
+            raise ConfigError(
+                f"No run has the metric {given}.{did_you_mean(metric, known)} "
+                f"They have: {', '.join(known) or 'none yet'}."
+            )
+    monitored = next((way for (name, way), _ in counts if name == metric), None)
+    if not (mode := mode or monitored or DIRECTIONS.get(metric.rpartition("/")[2])):
+        raise ConfigError(f"Is a higher {metric} better? Add --mode max, or --mode min.")
+    return metric, mode
+
+
+def _by_seed(runs: list[ComparedRun]) -> list[list[ComparedRun]]:
+    groups: dict[tuple[str, int], list[ComparedRun]] = {}
+    seen: Counter[tuple[str, str]] = Counter()
+    for run in runs:
+        ignored = ("seed", *OF_THE_LAUNCH)
+        rest = _text({k: v for k, v in run.settings.items() if k not in ignored and v is not None})
+        # A repeat with the same seed is no new sample, and would make the spread look small.
+        seen[key := (rest, _text(run.settings.get("seed")))] += 1
+        groups.setdefault((rest, seen[key]), []).append(run)
+    return list(groups.values())
+
+
+def _name_key(key: str) -> str:
+    return f"{key.partition('.')[0]}.name"
+
+
+def _text(value: Any) -> str:
+    """Equal for equal values, such as 1 and 1.0."""
+    same = json.loads(json.dumps(value, default=str), parse_float=_without_fraction)
+    return json.dumps(same, sort_keys=True)
+
+
+def _without_fraction(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number

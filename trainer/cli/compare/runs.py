@@ -1,0 +1,140 @@
+"""Finds runs, and reads how far each has come."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema import flatten
+from trainer.errors import ConfigError
+from trainer.loggers.base import Record
+from trainer.runs.folder import RunFolder, Summary
+from trainer.runs.request import config_in
+from trainer.utils.console import log
+from trainer.utils.files import user_path
+
+Curve = list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Score:
+    best: float | None = None
+    best_step: int | None = None
+    last: float | None = None
+
+
+@dataclass
+class ComparedRun:
+    name: str  # the part of its path that tells it from the others
+    folder: RunFolder
+    settings: dict[str, Any]
+    summary: Summary
+    status: str  # the summary's, or "killed"
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return list(self.folder.records())
+
+    @property
+    def step(self) -> int:
+        """A summary is written only now and then, so a live run's history is ahead of it."""
+        ahead = self.summary.status == "running" and self.records
+        return max(self.summary.step, self.records[-1]["step"] if ahead else 0)
+
+    @property
+    def seconds(self) -> float:
+        ahead = 0.0
+        if self.step > self.summary.step:
+            files = self.folder.history, self.folder.path / "summary.json"
+            ahead = files[0].stat().st_mtime - files[1].stat().st_mtime
+        return round(self.summary.seconds + max(0.0, ahead), 3)
+
+    def curve(self, metric: str) -> Curve:
+        """The metric by step, with NaN where it was not finite."""
+        found = [(each["step"], each[metric]) for each in self.records if metric in each]
+        return [(step, math.nan if _number(value) is None else value) for step, value in found]
+
+    def score(self, metric: str, mode: str) -> Score:
+        summary = self.summary
+        if summary.best and summary.monitor == {"metric": metric, "mode": mode}:
+            last = _number(summary.metrics.get(metric))
+            return Score(_number(summary.best.get("value")), summary.best.get("step"), last)
+        curve = self.curve(metric)
+        if not (finite := [point for point in curve if math.isfinite(point[1])]):
+            return Score()
+        step, best = (min if mode == "min" else max)(finite, key=lambda point: point[1])
+        return Score(best, step, _number(curve[-1][1]))
+
+
+def find_runs(places: Sequence[str]) -> list[ComparedRun]:
+    paths: dict[Path, Path] = {}
+    for place in (user_path(each) for each in places):
+        if place.is_file() and len(places) > 1:
+            continue  # as from `sweep/*`, which takes in multirun.yaml too
+        if not place.is_dir():
+            raise ConfigError(f"There is no folder {place}. Give runs, or folders that hold runs.")
+        if not (found := list(_runs_in(place))):
+            raise ConfigError(f"{place} holds no run: no folder in it has a summary.json.")
+        for path in found:
+            paths.setdefault(path.resolve(), path)
+    if not paths:
+        raise ConfigError(f"{places[0]} is a file. Give runs, or folders that hold runs.")
+    common = Path(os.path.commonpath([path.parent for path in paths]))
+    runs = [_read(path, real.relative_to(common).as_posix()) for real, path in paths.items()]
+    if not any(runs):
+        raise ConfigError(f"No run in {', '.join(places)} can be read.")
+    return [run for run in runs if run]
+
+
+def _runs_in(place: Path) -> Iterator[Path]:
+    for owner in place.resolve().parents[:2]:
+        if _is_run(owner) and place.resolve().is_relative_to(RunFolder(owner).checkpoints):
+            yield owner
+            return
+    for parent, folders, _ in os.walk(place):
+        links = [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
+        if _is_run(Path(parent)):
+            folders.clear()
+            yield Path(parent)
+        else:
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            yield from filter(_is_run, sorted(links))
+
+
+def _is_run(path: Path) -> bool:
+    return (path / "summary.json").is_file() and RunFolder(path).config.is_file()
+
+
+def _read(path: Path, name: str) -> ComparedRun | None:
+    folder = RunFolder(path)
+    # The lock comes first: a run that ends in between has its last summary by then.
+    is_live, summary, config = folder.is_locked(), folder.summary(), config_in(folder)
+    if summary is None or config is None or not _is_sound(summary):
+        damaged = "config.yaml" if config is None else "summary.json"
+        log.warning("%s is left out: its %s cannot be read.", path, damaged)
+        return None
+    status = summary.status
+    if status == "running" and not is_live:
+        status = "killed"
+    return ComparedRun(name, folder, flatten(config), summary, status)
+
+
+def _is_sound(summary: Summary) -> bool:
+    kinds: dict[str, Any] = {
+        "status": str,
+        "step": int,
+        "seconds": int | float,
+        "metrics": dict,
+        "best": dict | None,
+        "monitor": dict | None,
+    }
+    if not all(isinstance(getattr(summary, name), kind) for name, kind in kinds.items()):
+        return False
+    return not summary.monitor or summary.monitor.keys() >= {"metric", "mode"}
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and math.isfinite(value) else None

@@ -1,0 +1,157 @@
+"""A ranking as text that fits the terminal."""
+
+import json
+import os
+import statistics
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.cells import cell_len
+
+from trainer.cli.compare.ranking import Group, Ranking
+from trainer.utils.formatting import duration, visible
+
+Columns = dict[str, list[str]]
+
+
+def as_text(ranking: Ranking, width: int) -> str:
+    groups = ranking.groups
+    ranks = {"#": [str(n) for n in range(1, len(groups) + 1)]}
+    settings, results = setting_columns(ranking), _result_columns(groups)
+    names = {"run": [_names(group) for group in groups]}
+    # A sweep's folders are named after their settings, so the table can do without them.
+    is_sweep = all("=" in run.folder.path.name for group in groups for run in group.runs)
+    if is_sweep and (settings or len(groups) == 1):
+        names = {}
+
+    lines = _aligned(ranks | settings | results | names)
+    if max(map(cell_len, lines)) > width:
+        header, *rows = _aligned(ranks | results)
+        lines, indent = [header], len(ranks["#"][-1]) + 2
+        for n, row in enumerate(rows):
+            words = [f"{key}={cells[n]}" for key, cells in settings.items() if cells[n] != "-"]
+            lines += [row, *_wrapped(" ".join(words), width, indent, indent)]
+            lines += _wrapped(f"run {names['run'][n]}" if names else "", width, indent, indent)
+
+    notes = [line for note in _notes(ranking) for line in _wrapped(note, width, 0, 2)]
+    if winner := _winner(ranking):  # in one piece, so that it can be copied
+        title = "Best run of #1:"
+        notes += [f"{title} {winner}"] if cell_len(title + winner) < width else [title, winner]
+    return "\n".join(
+        [*_wrapped(_title(ranking), width, 0, 0), "", *lines, *[""] * bool(notes), *notes]
+    )
+
+
+def setting_columns(ranking: Ranking) -> Columns:
+    columns = {}
+    for key in ranking.telling:
+        values = [group.settings.get(key) for group in ranking.groups]
+        cells = [
+            shown(group.settings[key]) if key in group.settings else "-" for group in ranking.groups
+        ]
+        # Paths differ at their ends.
+        if all(isinstance(value, str) and Path(value).is_absolute() for value in values):
+            shared = os.path.commonpath([Path(cell).parent for cell in cells])
+            cells = [str(Path(cell).relative_to(shared)) for cell in cells]
+        columns[key] = cells
+    return columns
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(shown, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{shown(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, float):
+        return f"{value:g}"
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return visible(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _title(ranking: Ranking) -> str:
+    count = sum(len(group.runs) for group in ranking.groups)
+    way = "lowest" if ranking.mode == "min" else "highest"
+    title = f"{count} run{'s' * (count > 1)}, by the {way} {shown(ranking.metric)}."
+    return title + " ± is the standard deviation over n seeds." * (count > len(ranking.groups))
+
+
+def _result_columns(groups: list[Group]) -> Columns:
+    columns = {
+        "n": [str(len(group.runs)) for group in groups],
+        "best": [_mean_and_spread(group.values("best")) for group in groups],
+        "last": [_mean(group.values("last")) for group in groups],
+        "step": [_span([run.step for run in group.runs]) for group in groups],
+        "time": [duration(statistics.fmean(r.seconds for r in g.runs)) for g in groups],
+        "status": [_statuses(group) for group in groups],
+    }
+    if set(columns["n"]) == {"1"}:
+        del columns["n"]
+    return columns
+
+
+def _mean(values: list[float]) -> str:
+    return _figure(statistics.fmean(values)) if values else "-"
+
+
+def _mean_and_spread(values: list[float]) -> str:
+    return _mean(values) + (f" ±{_figure(statistics.stdev(values), 1e-4)}" if values[1:] else "")
+
+
+def _figure(value: float, least: float = 1e-2) -> str:
+    return f"{value:.4f}" if least <= abs(value) < 1e3 or not value else f"{value:.3g}"
+
+
+def _span(steps: list[int]) -> str:
+    return "-".join(dict.fromkeys(map(str, (min(steps), max(steps)))))
+
+
+def _statuses(group: Group) -> str:
+    counts = Counter(run.status for run in group.runs)
+    if len(counts) == 1:
+        return shown(group.runs[0].status)
+    # Those that finished are the rest of n.
+    return ", ".join(f"{n} {shown(status)}" for status, n in counts.items() if status != "finished")
+
+
+def _names(group: Group) -> str:
+    more = len(group.runs) - 1
+    return shown(group.runs[0].name) + f" +{more}" * (more > 0)
+
+
+def _notes(ranking: Ranking) -> list[str]:
+    return [
+        f"{shown(name)} has " + " ".join(f"{shown(k)}={shown(v)}" for k, v in settings.items())
+        for name, settings in ranking.by_name().items()
+    ]
+
+
+def _winner(ranking: Ranking) -> str | None:
+    first = ranking.groups[0]
+    pairs = zip(first.runs, first.scores, strict=True)
+    scored = [(s.best, run) for run, s in pairs if s.best is not None and run.status != "failed"]
+    if scored and (len(ranking.groups) > 1 or len(first.runs) > 1):
+        _, run = (min if ranking.mode == "min" else max)(scored, key=lambda pair: pair[0])
+        return shown(str(run.folder.path))
+    return None
+
+
+def _aligned(columns: Columns) -> list[str]:
+    cells = [[shown(name), *values] for name, values in columns.items()]
+    widths = [max(map(cell_len, column)) for column in cells]
+    return [
+        "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
+        for row in zip(*cells, strict=True)
+    ]
+
+
+def _wrapped(text: str, width: int, first: int, rest: int) -> list[str]:
+    """Counts a wide character as two, which textwrap does not, and never cuts a word."""
+    lines: list[str] = []
+    for word in text.split(" ") if text else ():
+        if lines and cell_len(f"{lines[-1]} {word}") <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(" " * (rest if lines else first) + word)
+    return lines

@@ -1,0 +1,122 @@
+"""Tab completion: Hydra's scripts for each shell, with the trainer's commands, flags and keys."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+from hydra._internal.hydra import Hydra
+from hydra.core.object_type import ObjectType
+
+from trainer.cli.parsers import COMMANDS, parser_for
+from trainer.config.compose import compose_values
+from trainer.config.files import ConfigFiles
+from trainer.config.schema import flatten
+from trainer.config.sweeps import SweepWords
+from trainer.errors import ConfigError, TrainerError
+from trainer.utils.console import messages
+
+_TAKE_NO_SETTINGS = ("list", "compare")
+_PATHS = ("run_dir", "resume", "init_from", "task.train", "task.val", "task.model")
+# bash expands each candidate, and would run the $(...) in a file's name.
+_PLAIN = re.compile(r"[\w./=+,@~-]+")
+
+
+def shell_completion(words: Sequence[str]) -> None:
+    action, _, shell = words[0].partition("=") if len(words) == 1 else ("", "", "")
+    plugins = Hydra.get_shell_to_plugin_map(ConfigFiles().loader)
+    if action not in ("install", "uninstall", "query") or shell not in plugins:
+        raise ConfigError(
+            f"-sc takes install=SHELL or uninstall=SHELL, for {', '.join(sorted(plugins))}. "
+            'For example: eval "$(trainer -sc install=bash)"'
+        )
+    if action == "query":
+        line, point = os.environ.get("COMP_LINE", ""), os.environ.get("COMP_POINT", "")
+        with messages(quiet=True):
+            found = candidates(line[: int(point)] if point.isdecimal() else line)
+        print(("\n" if shell == "fish" else " ").join(found))
+        return
+    # Hydra names the command after argv[0], which under `python -m` would be python itself.
+    program, sys.argv[0] = sys.argv[0], "trainer"
+    try:
+        getattr(plugins[shell][0], action)()
+    finally:
+        sys.argv[0] = program
+
+
+def candidates(line: str) -> list[str]:
+    """What the last word of a command line may become."""
+    try:
+        _, *earlier, last = shlex.split(line + "\0")
+    except ValueError:  # inside quotes, or still in the program's name
+        return []
+    word, found = last.removesuffix("\0"), set()
+    with suppress(TrainerError, OSError):  # half a command may well be a wrong one
+        for each in _all_candidates(earlier, word):
+            found.add(each)
+    return sorted(each for each in found if each.startswith(word) and _PLAIN.fullmatch(each))
+
+
+def _all_candidates(earlier: list[str], word: str) -> Iterator[str]:
+    command = earlier[0] if earlier and earlier[0] in COMMANDS else ""
+    flags = parser_for(command).flags()
+    if word.startswith("-"):
+        yield from flags
+        return
+    if earlier and (flag := flags.get(earlier[-1])) and flag.nargs != 0:
+        yield from flag.choices or ()
+        return
+    if command == "list":
+        yield from ("optim", "sched", "task")
+    needs_run = command in ("eval", "predict", "export") and len(earlier) == 1
+    if command in _TAKE_NO_SETTINGS or needs_run:
+        return  # the shell goes on to complete file names
+    if not earlier:
+        yield from COMMANDS
+
+    folders = [b for a, b in pairwise(earlier) if a in ("--config-dir", "-cd")]
+    folders += [each.partition("=")[2] for each in earlier if each.startswith("--config-dir=")]
+    settings = [each for each in earlier if "=" in each and not each.startswith("-")]
+    key, equals, text = word.partition("=")
+    if not equals:
+        sign = key[: len(key) - len(key.lstrip("+~"))]
+        yield from (sign + each for each in _keys(key.lstrip("+~"), settings, folders))
+        return
+    done, comma, text = text.rpartition(",")  # in a sweep, each value completes by itself
+    values = _values(key.lstrip("+"), text, ConfigFiles(folders))
+    yield from (f"{key}={done}{comma}{value}" for value in values)
+
+
+def _keys(start: str, settings: list[str], folders: list[str]) -> Iterator[str]:
+    """Groups and keys, each as far as its next dot."""
+    loader = ConfigFiles(folders).loader
+    yield "hydra/"
+    for parent in ("", "hydra/") if start.startswith("hydra/") else ("",):
+        groups = loader.get_group_options(parent.rstrip("/"), ObjectType.GROUP)
+        yield from (
+            f"{parent}{group}=" for group in groups if group not in ("hydra", "__pycache__")
+        )
+    sweep = SweepWords.read(settings, folders)
+    first = {key: next(iter(axis.values)) for key, axis in sweep.axes.items()}
+    values = compose_values(sweep.words_at(first), folders, resolved=False)
+    if start.startswith("hydra."):
+        values = {"hydra": sweep.hydra_values()}
+    for key in flatten(values):
+        rest, dot, _ = key[len(start) :].partition(".")
+        yield key[: len(start)] + rest + (dot or "=")
+
+
+def _values(key: str, start: str, files: ConfigFiles) -> Iterator[str]:
+    if files.is_group(key):
+        yield from files.options(key)
+    if key == "resume":
+        yield "auto"
+    if key in _PATHS:
+        folder = start[: start.rfind("/") + 1]
+        for path in Path(folder).expanduser().iterdir():
+            if not path.name.startswith(".") or start[len(folder) :].startswith("."):
+                yield folder + path.name + "/" * path.is_dir()

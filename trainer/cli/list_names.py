@@ -1,0 +1,63 @@
+"""`trainer list`: every name that can be chosen, with its source and its arguments."""
+
+import inspect
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+from trainer.config.files import ConfigFiles
+from trainer.errors import ConfigError
+from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS, Entry
+from trainer.schedulers.build import resolve_scheduler
+from trainer.utils.instantiate import allow_local_imports
+from trainer.utils.validation import parameters_of
+
+REGISTRIES = {"optim": OPTIMIZERS, "sched": SCHEDULERS, "task": TASKS}
+
+
+def list_names(group: str | None, config_dirs: Sequence[str]) -> None:
+    allow_local_imports()
+    files = ConfigFiles(config_dirs)
+    for name in [group] if group else REGISTRIES:
+        _print(f"{name}=OPTION: {', '.join(files.options(name))}", indent=0)
+        print(f"\n{name}.name=NAME, with its arguments as {name}.KEY=VALUE:")
+        seen = set()
+        for entry in REGISTRIES[name].entries():
+            # A name that an earlier source has too needs its own source in front.
+            shown = f"{entry.source}:{entry.name}" if entry.name in seen else entry.name
+            seen.add(entry.name)
+            _print(f"{shown} ({entry.source})", indent=2)
+            _print(_arguments(entry, name) or "no arguments", indent=6)
+        for alias, meant in REGISTRIES[name].aliases.items():
+            _print(f"{alias} = {meant}", indent=2)
+        print()
+    if not group:
+        for name in ("amp", "parallel", "accum", "experiment"):
+            _print(f"{name}=OPTION: {', '.join(files.options(name))}", indent=0)
+
+
+def _arguments(entry: Entry, group: str) -> str:
+    if group == "sched":
+        try:
+            entry = resolve_scheduler(f"{entry.source}:{entry.name}")
+        except ConfigError as refusal:
+            return str(refusal)
+    return " ".join(
+        name if each.default is inspect.Parameter.empty else f"{name}={_shown(each.default)}"
+        for name, each in parameters_of(entry.target).items()
+        if name not in ("params", "optimizer")
+    )
+
+
+def _shown(value: object) -> str:
+    """A default as it would be typed on the command line."""
+    if isinstance(value, tuple | list):
+        return f"[{','.join(map(_shown, value))}]"
+    return (
+        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    )
+
+
+def _print(text: str, indent: int) -> None:
+    width, first = shutil.get_terminal_size().columns, " " * indent
+    print(textwrap.fill(text, width, initial_indent=first, subsequent_indent=first or "  "))

@@ -1,0 +1,224 @@
+"""`trainer plan`: builds a run as training would, and shows it without taking a step."""
+
+import json
+import logging
+import shutil
+import sys
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.locate import find_checkpoint
+from trainer.cli.memory_estimate import in_units, measure_memory
+from trainer.cli.plots import label, picture, text_chart, whole_steps
+from trainer.errors import DamagedCheckpoint
+from trainer.parallel.world import World
+from trainer.runs.build import build
+from trainer.runs.folder import RunFolder
+from trainer.runs.recipes import Recipes, read_optimizer
+from trainer.runs.report import as_table, facts, groups_of
+from trainer.runs.request import RunRequest
+from trainer.runs.resume import Changes, changes_since, resume
+from trainer.schedulers.build import SchedulerRecipe
+from trainer.schedulers.schedule import Schedule
+from trainer.training.precision import Precision, choose_device
+from trainer.training.state import Training
+from trainer.utils.console import log, logging_from, print_result, progress
+from trainer.utils.files import user_path
+from trainer.utils.instantiate import builder
+
+MOST_CURVES = 8
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """The checkpoint that a resume would start from."""
+
+    path: Path
+    changes: Changes
+    unchanged_lr: list[float]  # the rates that would follow without the changes
+
+
+def plan(request: RunRequest, plot: Path | None, as_json: bool) -> None:
+    config = request.config
+    device = choose_device(config.device)
+    recipes = Recipes.read(config)
+    training, origin = _build(recipes, request)
+    processes = config.parallel.nproc or 1
+    feed = training.step.feed
+    feed.splitter = replace(feed.splitter, processes=processes)
+
+    layout = f", {config.parallel.name.replace('auto', 'ddp')} over {processes} processes"
+    place = f"{device.type}, {Precision(config.amp, device).name}" + layout * (processes > 1)
+    described = facts(recipes, training) | {"device": place + ", compiled" * config.compile}
+    first = training.progress.step + 1
+    rates = _rates_ahead(training.step.schedule, training.total_steps - first + 1)
+    memory = measure_memory(training)
+
+    if plot:
+        _plot(plot, rates, first, origin)
+    if as_json:
+        print(json.dumps(_values(training, rates, memory, origin)))
+        return
+    described |= {"memory": _memory(memory, training), **_resume_lines(origin, first - 1)}
+    print_result(as_table(described | {"lr": _about_rates(rates["lr"], first, training)}))
+    if rates["lr"]:
+        ends = f"step {first:,}", f"{training.total_steps:,}"
+        width = shutil.get_terminal_size().columns
+        print_result("\n" + text_chart(rates["lr"], ends, width, sys.stdout.encoding or ""))
+
+
+def _build(
+    recipes: Recipes, request: RunRequest, tries: int = 3
+) -> tuple[Training, ResumePoint | None]:
+    world = World(torch.device("cpu"))  # the GPU may be busy with the very run in question
+    if request.origin is None:
+        _warn_if_occupied(request)
+        return build(recipes, world), None
+    checkpoint = None
+    try:
+        checkpoint = find_checkpoint(request.origin, "last")
+        with logging_from(logging.WARNING):  # the plan lists the changes itself
+            training = resume(recipes, world, checkpoint)
+        changes = changes_since(checkpoint, recipes.config)
+        return training, ResumePoint(checkpoint.path, changes, _unchanged_rates(checkpoint))
+    except (DamagedCheckpoint, FileNotFoundError):
+        if tries == 1 or (checkpoint and checkpoint.path.exists()):
+            raise
+        return _build(recipes, request, tries - 1)  # a live run has replaced that checkpoint
+
+
+def _warn_if_occupied(request: RunRequest) -> None:
+    if (run_dir := request.config.run_dir) and not request.config.resume:
+        folder = RunFolder(user_path(run_dir))
+        if folder.path.is_dir() and folder.is_occupied():
+            log.warning("%s is not empty, so training there needs resume=auto.", folder.path)
+
+
+def _rates_ahead(schedule: Schedule, steps: int) -> dict[str, list[float]]:
+    """Each step's rates, by their names in metrics.jsonl."""
+    rates: dict[str, list[float]] = {name: [] for name in schedule.rates()}
+    with (
+        warnings.catch_warnings(action="ignore"),
+        progress("Following the schedule", steps) as done,
+    ):
+        for step in range(1, steps + 1):
+            for name, rate in schedule.rates().items():
+                rates[name].append(rate)
+            schedule.advance()
+            if step % 1000 == 0:
+                done(1000)
+    return rates
+
+
+def _unchanged_rates(checkpoint: Checkpoint) -> list[float]:
+    run, saved = checkpoint.read("run"), checkpoint.read("schedule")
+    config, mode = run["config"], (run["monitor"] or {}).get("mode", "min")
+    optimizer = read_optimizer(config["optim"], config["seed"]).trial()
+    recipe = SchedulerRecipe.read(builder(config["sched"], "sched")())
+    schedule = Schedule(recipe, optimizer, saved["total_steps"], mode)
+    schedule.seek(saved, same_metric=True)
+    return _rates_ahead(schedule, saved["total_steps"] - checkpoint.step)["lr"]
+
+
+def _values(
+    training: Training,
+    rates: dict[str, list[float]],
+    memory: dict[str, int | None],
+    origin: ResumePoint | None,
+) -> dict[str, Any]:
+    changes = origin.changes if origin else {}
+    return {
+        "steps": training.total_steps,
+        "first_step": training.progress.step + 1,
+        "steps_per_epoch": training.order.steps_per_epoch,
+        "warmup_steps": training.step.schedule.warmup_steps,
+        "eval_every": training.eval_every if training.evaluator else None,
+        "rows": training.rows,
+        "batch_size": training.order.batch_size,
+        "processes": training.step.feed.splitter.processes,
+        "parameters": sum(each.numel() for each in training.model.parameters()),
+        "groups": groups_of(training),
+        "memory": memory,
+        "changes": {key: {"old": old, "new": new} for key, (old, new) in changes.items()},
+        **rates,
+    }
+
+
+def _memory(memory: dict[str, int | None], training: Training) -> str:
+    names = {"optimizer": "optimizer state", "ema": "weight average"}
+    parts = [f"{names.get(kind, kind)} {in_units(size)}" for kind, size in memory.items() if size]
+    total, parallel = sum(size or 0 for size in memory.values()), training.config.parallel
+    text = in_units(total)
+    if (processes := parallel.nproc or 1) > 1:
+        shards = parallel.name == "fsdp"
+        text += f" in shards of {in_units(total / processes)}" if shards else " in each process"
+    unknown = " and the optimizer's state" * (memory["optimizer"] is None)
+    return f"{text}, besides activations{unknown}:\n{', '.join(parts)}"
+
+
+def _resume_lines(origin: ResumePoint | None, step: int) -> dict[str, str]:
+    if origin is None:
+        return {}
+    changes = [
+        f"{key}: " + " -> ".join(json.dumps(each, ensure_ascii=False) for each in pair)
+        for key, pair in origin.changes.items()
+    ]
+    return {
+        "resumes": f"step {step:,}, from {origin.path}",
+        "changes": "\n".join(changes) or "none",
+    }
+
+
+def _about_rates(lr: list[float], first: int, training: Training) -> str:
+    if not lr:
+        return "no steps are left"
+    peak = lr.index(max(lr))
+    places = sorted({0, peak, len(lr) - 1})
+    text = ", ".join(f"{lr[n]:.3g} at step {first + n:,}" for n in places)
+    if training.step.schedule.takes_metric:
+        text += "; evaluations will change it, which a plan cannot foresee"
+    if stop := training.config.train.stop_after:
+        text += f"; this launch stops after step {stop:,}"
+    return text
+
+
+def _plot(
+    path: Path, rates: dict[str, list[float]], first: int, origin: ResumePoint | None
+) -> None:
+    # A group and its no_decay twin have one curve, which goes by the shorter name.
+    by_curve = {tuple(rates[name]): name for name in sorted(rates, key=len, reverse=True)}
+    others = [name for name in list(rates)[1:] if name in by_curve.values()]
+    spread = others[:: -(-len(others) // MOST_CURVES) or 1]
+    with picture(path) as figure:
+        axes = figure.subplots()
+        for name in ["lr", *spread]:
+            style = {"linewidth": 2.2, "zorder": 3} if name == "lr" else {"linewidth": 1}
+            steps = range(first, first + len(rates[name]))
+            axes.plot(
+                steps, rates[name], label=label(name, 30), marker="o" * (len(steps) == 1), **style
+            )
+        if origin:
+            history = RunFolder(origin.path.parent.parent).records()
+            past = {
+                each["step"]: each["lr"]
+                for each in history
+                if "lr" in each and each["step"] < first
+            }
+            axes.plot(
+                list(past), list(past.values()), ".-", color="black", markersize=3, label="so far"
+            )
+            axes.axvline(first - 0.5, color="gray", linewidth=0.8)
+        if origin and origin.changes and origin.unchanged_lr:
+            steps = range(first, first + len(origin.unchanged_lr))
+            axes.plot(steps, origin.unchanged_lr, "--", color="gray", label="without the changes")
+        if origin or others:
+            figure.legend(loc="outside right upper")
+        axes.set_title("Learning rate")
+        axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_formatter("{x:.3g}")
+        whole_steps(axes)

@@ -1,0 +1,59 @@
+"""Hydra's --cfg and --info, which show the config and how it comes about."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from trainer.cli.sweep.jobs import checked_configs, folder_name
+from trainer.config.hydra_adapter import hydra_for, with_values
+from trainer.config.sweeps import SweepWords
+from trainer.errors import ConfigError, did_you_mean
+from trainer.runs.request import RunRequest, as_yaml
+from trainer.utils.console import print_result
+
+
+def show_config(
+    kind: str, package: str | None, given: Sequence[str], config_dirs: Sequence[str], is_sweep: bool
+) -> None:
+    """`kind` is "job", "hydra" or "all". A sweep gives one YAML document for each job."""
+    if kind == "job" and not is_sweep:
+        _print(RunRequest.read(given, config_dirs).config.saved(), package)
+        return
+    words = SweepWords.read(given, config_dirs)
+    own = {} if kind == "job" else {"hydra": words.hydra_values()}
+    if kind == "hydra":
+        _print(own, package)
+        return
+    for point, config in checked_configs(words):
+        _print(own | config, package, f"--- # {folder_name(point)}\n" if point else "")
+
+
+def show_info(topic: str, given: Sequence[str], config_dirs: Sequence[str]) -> None:
+    """For a sweep, the config shown is its first job's."""
+    words = SweepWords.read(given, config_dirs)
+    config = with_values(words.hydra, checked_configs(words, most=1)[0][1])
+    root = logging.getLogger()  # Hydra prints through it
+    handlers, level = list(root.handlers), root.level
+    try:
+        hydra_for(words, config).show_info(topic, "config", words.composing)
+    finally:
+        root.handlers = handlers
+        root.setLevel(level)
+
+
+def _print(values: Any, package: str | None, heading: str = "") -> None:
+    is_hydras = "hydra" in values and (package or "").partition(".")[0] in ("hydra", "")
+    for key in package.split(".") if package and package != "_global_" else ():
+        if not isinstance(values, dict) or key not in values:
+            hint = did_you_mean(key, values if isinstance(values, dict) else ())
+            raise ConfigError(f"The config has no {package}.{hint}")
+        values = values[key]
+    if not isinstance(values, dict):
+        text = as_yaml({str(package).rpartition(".")[2]: values})
+    elif is_hydras:  # whose interpolations can be resolved only inside a job
+        text = OmegaConf.to_yaml(values)
+    else:
+        text = as_yaml(values)
+    print_result(heading + text.rstrip("\n"))

@@ -1,0 +1,202 @@
+"""Checks every job, hands them to Hydra, and ends with the ranking."""
+
+import logging
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.cli.sweep.jobs import Jobs, checked_configs, checking
+from trainer.cli.sweep.signals import Stopped, handled_by, raise_stopped
+from trainer.config.compose import run_keys
+from trainer.config.hydra_adapter import hydra_for, with_values
+from trainer.config.overrides import Override, escape
+from trainer.config.sweeps import Point, SweepWords
+from trainer.errors import ConfigError
+from trainer.parallel.launchers import launcher_rank
+from trainer.runs.folder import RunFolder, new_run_path
+from trainer.utils.console import log, progress, show
+from trainer.utils.files import user_path
+
+if TYPE_CHECKING:  # it imports torch, which a misspelt key need not wait for
+    from trainer.cli.sweep.runner import Runner
+
+
+def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
+    """Runs the sweep and returns its exit status."""
+    if (place := launcher_rank()) and place.size > 1:
+        raise ConfigError("Each process would run the whole sweep. Use parallel.nproc=N with -m.")
+    words = SweepWords.read(given, config_dirs)
+    if words.hydra.hydra.mode == RunMode.RUN:
+        raise ConfigError("hydra.mode=RUN contradicts -m. Remove one of them.")
+    launcher = words.hydra.hydra.launcher
+    if str(launcher._target_).endswith(".LocalLauncher") and launcher.get("tasks_per_node", 1) > 1:
+        raise ConfigError(
+            "Each task of submitit_local would run the job alone. "
+            "Use parallel.nproc=N in place of hydra.launcher.tasks_per_node."
+        )
+    keys = run_keys(words.fixed, config_dirs)
+    if keys["resume"] == "auto" and not keys["run_dir"]:
+        raise ConfigError("resume=auto needs a folder to look in. Add run_dir=...")
+    _refuse_resume_of_sweep(keys["resume"])
+    configs = checked_configs(words)
+
+    folder = RunFolder(user_path(keys["run_dir"]) if keys["run_dir"] else new_run_path())
+    resumes = bool(keys["resume"]) or "resume" in words.axes
+    with folder.locked():
+        _check_folder(folder, resumes)
+        jobs = Jobs(words, folder.path)
+        if words.is_grid:
+            jobs.plan(configs)
+        _check_jobs(jobs, [point for point, _ in configs])
+        again = _command_to_continue(given, config_dirs, folder.path, resumes)
+        return _run(jobs, configs, again)
+
+
+def _check_jobs(jobs: Jobs, points: list[Point]) -> None:
+    from trainer.runs.recipes import Recipes
+
+    with progress("Checking the jobs", len(points)) as advance:
+        for point in points:
+            with checking(point):
+                Recipes.read(jobs.at(point).request(jobs.words.config_dirs).config)
+            advance(1)
+
+
+def _refuse_resume_of_sweep(resume: str | None) -> None:
+    if resume and resume != "auto" and (user_path(resume) / "multirun.yaml").exists():
+        raise ConfigError(
+            f"{resume} is a sweep. Repeat its command with run_dir={resume} resume=auto."
+        )
+
+
+def _check_folder(folder: RunFolder, resumes: bool) -> None:
+    if folder.summary():
+        raise ConfigError(f"{folder.path} holds a single run. Give the sweep another run_dir.")
+    if folder.is_occupied() and not resumes:
+        raise ConfigError(
+            f"{folder.path} is not empty. To continue the sweep in it, add resume=auto; "
+            "or choose another run_dir."
+        )
+
+
+def _run(jobs: Jobs, configs: list[tuple[Point, dict[str, Any]]], again: str) -> int:
+    from trainer.cli.sweep.runner import Runner
+
+    words, folder = jobs.words, jobs.folder
+    count = len(configs) if words.is_grid else None
+    log.info("Sweeping in %s.%s", folder, f" All {count} jobs are checked." * ((count or 0) > 1))
+    runner = Runner(jobs, count, Path(tempfile.mkdtemp(prefix=".sweep-", dir=folder)).absolute())
+    stopped_by, failure = _hand_to_hydra(runner, _hydra_config(words, configs[0][1], folder, count))
+
+    outcomes = sorted(runner.outcomes(), key=lambda each: each.name)
+    shutil.rmtree(runner.mailbox, ignore_errors=True)
+    for path in folder.iterdir():
+        with suppress(OSError):  # Hydra makes a folder even for a job that never starts
+            path.rmdir()
+    summaries = [s for each in outcomes if (s := RunFolder(folder / each.name).summary())]
+    errors = {each.name: each.error for each in outcomes if each.error}
+    try:
+        _report([each.run_dir for each in summaries], errors, count or len(outcomes))
+    except OSError:
+        if not stopped_by:
+            raise
+        # The signal has also ended whatever read the table: a terminal, or `| tee`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    if isinstance(failure, HydraException | OmegaConfBaseException):
+        raise ConfigError(f"Hydra cannot run this sweep: {failure}")
+    if failure:
+        raise failure
+    status = 128 + stopped_by if stopped_by else max((each.status for each in outcomes), default=0)
+    if status > 128 or any(each.status == "stopped" for each in summaries):
+        log.info("The sweep is not complete. To continue:\n  %s", again)
+    return status
+
+
+def _hand_to_hydra(runner: "Runner", config: DictConfig) -> tuple[int, Exception | None]:
+    """Returns the signal that ended the sweep, or the launcher's or sweeper's own failure."""
+    jobs, heard = runner.jobs, []
+
+    def pass_on(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in heard:
+            raise KeyboardInterrupt
+        heard.append(number)
+        runner.stop_marker.touch()
+
+    is_local = str(config.hydra.launcher._target_).endswith(".BasicLauncher")
+    try:
+        with handled_by(raise_stopped if is_local else pass_on), _plugin_messages():
+            hydra_for(jobs.words, config, jobs.describe).multirun("config", runner, [])
+    except Stopped as stop:
+        heard.append(stop.number)
+    except Exception as error:
+        if not heard:  # otherwise the launcher has only lost a worker to the signal
+            return 0, error
+    return heard[0] if heard else 0, None
+
+
+def _hydra_config(
+    words: SweepWords, first: dict[str, Any], folder: Path, count: int | None
+) -> DictConfig:
+    config = with_values(words.hydra, first)
+    hydra = config.hydra
+    hydra.mode, hydra.sweep.dir = RunMode.MULTIRUN, escape(str(folder.absolute()))
+    hydra.overrides.task = [axis.for_hydra for axis in words.axes.values()]
+    # joblib starts all its workers at once, and Ctrl-C would kill one that has never had a job.
+    if count and (workers := hydra.launcher.get("n_jobs")):
+        hydra.launcher.n_jobs = min(count, (os.cpu_count() or 1) if workers == -1 else workers)
+    return config
+
+
+@contextmanager
+def _plugin_messages() -> Iterator[None]:
+    """Shows what launchers and sweepers say, such as the best values that they found."""
+    plugins = logging.getLogger("hydra_plugins")
+    earlier = plugins.handlers, plugins.level, plugins.propagate
+    plugins.handlers, plugins.propagate = list(log.handlers), False
+    plugins.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        plugins.handlers, level, plugins.propagate = earlier
+        plugins.setLevel(level)
+
+
+def _report(runs: list[Path], errors: dict[str, str], count: int) -> None:
+    from trainer.cli.compare.command import compare
+
+    if runs:
+        log.info("")
+        compare([str(path) for path in runs])
+        log.info("")
+    if errors:
+        log.info("%d of %d jobs failed:", len(errors), count)
+    for error in dict.fromkeys(errors.values()):
+        names = "".join(f"  {name}\n" for name in errors if errors[name] == error)
+        show(f"{names}    {error}", "red")
+
+
+def _command_to_continue(
+    given: Sequence[str], config_dirs: Sequence[str], folder: Path, resumes: bool
+) -> str:
+    from trainer.runs.report import program
+
+    # As with a single run, what made it stop early is not repeated.
+    dropped = ("run_dir", "train.stop_after")
+    words = [word for word in given if Override.parse(word).key not in dropped]
+    flags = [part for each in config_dirs for part in ("--config-dir", each)]
+    place = folder if folder.is_absolute() or str(folder)[0].isalpha() else f"./{folder}"
+    ending = [f"run_dir={escape(str(place))}", *["resume=auto"] * (not resumes)]
+    return f"{program()} {shlex.join(['-m', *flags, *words, *ending])}"

@@ -1,0 +1,191 @@
+"""A sweep's jobs: the command that each one equals, and the folder that is its own."""
+
+import itertools
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.config.compose import run_keys
+from trainer.config.overrides import Override, escape
+from trainer.config.schema import OF_THE_LAUNCH, flatten
+from trainer.config.sweeps import Point, SweepWords
+from trainer.data.cache import digest
+from trainer.errors import ConfigError, TrainerError
+from trainer.runs.folder import RunFolder
+from trainer.runs.request import RunRequest, config_in
+from trainer.utils.console import log, logging_from, progress
+from trainer.utils.files import writing_to
+
+LONGEST_VALUE, LONGEST_NAME = 40, 100
+ORIGINS = ".origins"  # in the sweep's folder: what each job forked from, which its config omits
+
+# A job that differs only in these is the same job, made longer or run in another way.
+_MAY_CHANGE = (
+    *("train.steps", "train.epochs", "train.workers", "train.max_skipped", "eval.patience"),
+    *("device", "compile", "parallel.", "accum.", "log.", "checkpoint."),
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    words: list[str]
+    config: dict[str, Any]  # as it would be at the job's first start
+    path: Path
+
+    def request(self, config_dirs: Sequence[str]) -> RunRequest:
+        """A job always continues its own folder, so a launcher may run it again at any time."""
+        words = [*self.words, f"run_dir={escape(str(self.path))}"]
+        forks = _origin(self.words, config_dirs)
+        if not forks or any(RunFolder(self.path).checkpoints.glob("step-*")):
+            words.append("resume=auto")
+        return RunRequest.read(words, config_dirs, in_sweep=True)
+
+    def note_origin(self, config_dirs: Sequence[str]) -> None:
+        note = _origin_note(self.path)
+        with writing_to(self.path.parent):
+            if origin := _origin(self.words, config_dirs):
+                note.parent.mkdir(exist_ok=True)
+                note.write_bytes(os.fsencode(origin))
+            else:
+                note.unlink(missing_ok=True)
+
+
+class Jobs:
+    """Gives each job its folder, and no folder to two jobs."""
+
+    def __init__(self, words: SweepWords, folder: Path) -> None:
+        self.words, self.folder = words, folder
+        self._known: dict[frozenset[tuple[str, str]], Job] = {}
+        self._taken: set[str] = set()
+        self._earlier = {
+            path.parent.name: _identity_in(path.parent)
+            for path in sorted(folder.glob("*/config.yaml"))
+        }
+
+    def plan(self, configs: list[tuple[Point, dict[str, Any]]]) -> None:
+        """Places the jobs that are known beforehand."""
+        # A job that ran before keeps its folder, though a new swept key would now lengthen its
+        # name. Those whose name still fits come first, as two jobs may have equal settings.
+        identities = [self._identity_at(point, config) for point, config in configs]
+        for fits_only in (True, False):
+            for (point, config), new in zip(configs, identities, strict=True):
+                same = [name for name, old in self._earlier.items() if old == new]
+                names = [name for name in same if not fits_only or name == folder_name(point)]
+                self._place(point, config, names)
+        for (point, config), new in zip(configs, identities, strict=True):
+            self._place(point, config, [self._free_name(point, new)])
+
+    def chosen(self, overrides: Sequence[str]) -> Job:
+        """The job for the words that a sweeper chose."""
+        point = {each.key: each.text for each in map(Override.parse, overrides)}
+        return self.at(point)
+
+    def at(self, point: Point) -> Job:
+        if job := self._known.get(frozenset(point.items())):
+            return job
+        try:
+            config = _first_config(self.words, point)
+        except TrainerError:  # a plugin drew values that do not go together, as the job will say
+            config = {}
+        name = self._free_name(point, self._identity_at(point, config))
+        return Job(self.words.words_at(point), config, self.folder / name)
+
+    def describe(self, overrides: list[str]) -> tuple[str, Mapping[str, Any]]:
+        job = self.chosen(overrides)
+        return job.path.name, job.config
+
+    def _place(self, point: Point, config: dict[str, Any], names: list[str]) -> None:
+        name = next((name for name in names if name.casefold() not in self._taken), None)
+        if name and (key := frozenset(point.items())) not in self._known:
+            self._known[key] = Job(self.words.words_at(point), config, self.folder / name)
+            self._taken.add(name.casefold())  # some file systems do not tell the cases apart
+
+    def _identity_at(self, point: Point, config: dict[str, Any]) -> dict[str, Any]:
+        origin = _origin(self.words.words_at(point), self.words.config_dirs)
+        return _identity(config | {"resume": origin})
+
+    def _free_name(self, point: Point, new: dict[str, Any]) -> str:
+        base = folder_name(point)
+        for name in (base + f"_v{n}" * (n > 1) for n in itertools.count(1)):
+            old = self._earlier.get(name, new)
+            others = [k for k in old | new if old.get(k) != new.get(k)]
+            others = [key for key in others if not key.startswith(_MAY_CHANGE)]
+            if not others and name.casefold() not in self._taken:
+                break
+            if others and frozenset(point.items()) not in self._known:
+                log.info("%s holds a job with another %s, and stays as it is.", name, others[0])
+        return name
+
+
+def checked_configs(
+    words: SweepWords, most: int | None = None
+) -> list[tuple[Point, dict[str, Any]]]:
+    """Each job's config, after the checks that need no torch."""
+    points, configs = list(itertools.islice(words.points(), most)), []
+    with progress("Composing the jobs", len(points)) as advance:
+        for point in points:
+            with checking(point):
+                configs.append((point, _first_config(words, point)))
+            advance(1)
+    return configs
+
+
+@contextmanager
+def checking(point: Point) -> Iterator[None]:
+    """Names the job in a refusal. Other messages wait until the job runs."""
+    try:
+        with logging_from(logging.ERROR):
+            yield
+    except TrainerError as error:
+        if not point:
+            raise
+        raise ConfigError(f"In the job {folder_name(point)}: {error} No job has run.") from None
+
+
+def _first_config(words: SweepWords, point: Point) -> dict[str, Any]:
+    """A job's settings from the command alone, whatever its folder holds."""
+    own = words.words_at(point)
+    if run_keys(own, words.config_dirs)["resume"] == "auto":
+        own.append("resume=null")
+    return RunRequest.read(own, words.config_dirs, in_sweep=True).config.saved()
+
+
+def folder_name(point: Point) -> str:
+    """Such as optim=radam,seed=1: the same in any order of words, and valid on any file system."""
+    parts = []
+    for key, text in sorted(point.items()):
+        value = text.strip("'\"")
+        plain = re.sub(r"[^\w.+-]+", "_", value)[-LONGEST_VALUE:].strip("_.")
+        # Values that had to be altered could look alike, which the checksum prevents.
+        shown = value if plain == value else f"{plain}_{digest(value)[:6]}".lstrip("_")
+        parts.append(f"{key.replace('/', '.')}={shown}")
+    name = ",".join(parts) or "job"
+    if len(name.encode()) > LONGEST_NAME:
+        name = f"{name.encode()[:LONGEST_NAME].decode(errors='ignore')}_{digest(name)[:8]}"
+    return name
+
+
+def _origin(words: Sequence[str], config_dirs: Sequence[str]) -> str | None:
+    resume = run_keys(words, config_dirs)["resume"]
+    return None if resume in (None, "auto") else os.path.normpath(str(resume))
+
+
+def _origin_note(job: Path) -> Path:
+    return job.parent / ORIGINS / job.name
+
+
+def _identity_in(job: Path) -> dict[str, Any]:
+    note = _origin_note(job)
+    origin = os.fsdecode(note.read_bytes()) if note.is_file() else None
+    return _identity({**(config_in(RunFolder(job)) or {}), "resume": origin})
+
+
+def _identity(config: Mapping[str, Any]) -> dict[str, Any]:
+    flat = flatten(json.loads(json.dumps(config, default=str)))
+    return {key: v for key, v in flat.items() if v is not None and key not in OF_THE_LAUNCH}

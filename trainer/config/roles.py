@@ -1,0 +1,93 @@
+"""What a setting means to the rest of the trainer, declared once in its annotation.
+
+    stop_after: Annotated[Count | None, Role.LAUNCH_ONLY]
+
+The trainer's own settings are declared in `schema.py`, and a task's in its constructor.
+"""
+
+import inspect
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from functools import reduce
+from operator import or_
+from typing import Annotated, Any
+
+from trainer.registry import TASKS
+from trainer.utils.instantiate import allow_local_imports
+from trainer.utils.validation import annotation_of, parameters_of
+
+
+class Role(Flag):
+    NONE = 0
+
+    # How a value is read.
+    NAME = auto()  # It is text whatever it looks like, as a column's name is.
+    PATH = auto()  # It is text, and is saved as an absolute path. A resume compares the content.
+    PICKS_DEFAULTS = auto()  # If it is set, ${per_task:...} prefers the entry of its name.
+
+    # What a change means to a resume.
+    LAUNCH_ONLY = auto()  # It says where one launch ends, so it is neither inherited nor a change.
+    EXECUTION = auto()  # It says how the run is carried out, and not what it computes.
+    SAME_JOB = auto()  # A sweep's job stays the same job, made longer or split in another way.
+    FIXED = auto()  # It has had its effect at the start, so a change is refused.
+    KEPT_ACROSS_OPTIONS = auto()  # It stays when another option of its group is picked.
+
+    # Which commands read one of the trainer's settings after training.
+    READ_BY_EVAL = auto()
+    READ_BY_PREDICT = auto()
+    READ_BY_EXPORT = auto()
+
+    # Which of a shipped task's settings those commands do not read.
+    TRAINING_ONLY = auto()  # None of them reads it.
+    LABELLED_DATA = auto()  # Only `eval` reads it.
+    BASE_MODEL = auto()  # They read it only after LoRA, whose checkpoints lack the base's weights.
+
+
+def marks_in(annotation: Any, kind: type) -> list[Any]:
+    """The objects of one kind that an `Annotated` type carries."""
+    marks = typing.get_args(annotation)[1:] if typing.get_origin(annotation) is Annotated else ()
+    return [mark for mark in marks if isinstance(mark, kind)]
+
+
+def roles_in(annotation: Any) -> Role:
+    return reduce(or_, marks_in(annotation, Role), Role.NONE)
+
+
+@dataclass(frozen=True)
+class TaskDeclaration:
+    """What a task's class and its bases say about its settings."""
+
+    roles: dict[str, Role] = field(default_factory=dict)
+    per_task_keys: tuple[str, ...] = ()  # The most specific is first.
+
+    @classmethod
+    def of_class(cls, task: Any) -> "TaskDeclaration":
+        owners = inspect.getmro(task) if inspect.isclass(task) else ()
+        roles = {
+            name: role
+            for owner in reversed(owners)
+            if inspect.isfunction(vars(owner).get("__init__"))
+            for name, parameter in parameters_of(owner).items()
+            if (role := roles_in(annotation_of(owner, parameter)))
+        }
+        keys = [vars(owner).get("per_task_key") for owner in owners]
+        return cls(roles, tuple(key for key in keys if isinstance(key, str)))
+
+    @classmethod
+    def of_section(cls, section: Any) -> "TaskDeclaration":
+        """For a config's `task` section. The shipped tasks import no torch until they are used."""
+        allow_local_imports()
+        try:
+            return cls.of_class(TASKS.resolve(section["name"]).target)
+        except Exception:  # A wrong name or a broken module is reported when the task is built.
+            return cls()
+
+    def having(self, role: Role) -> list[str]:
+        return [name for name, roles in self.roles.items() if roles & role]
+
+    def default_keys(self, settings: Mapping[str, Any]) -> list[str]:
+        """The entries of a ${per_task:...} that suit these settings, the most specific first."""
+        picked = [name for name in self.having(Role.PICKS_DEFAULTS) if settings.get(name)]
+        return [*picked, str(settings.get("name")), *self.per_task_keys, "default"]

@@ -1,0 +1,1 @@
+"""From users' files to micro-batches: readers, the cache, the sampler and the loader."""

@@ -1,0 +1,107 @@
+"""What every reader is asked for and gives back."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from trainer.errors import DataError, did_you_mean
+from trainer.utils.formatting import listed
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 32
+SPREADSHEET_ERRORS = {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
+
+
+class MissingColumn(DataError):
+    """A file lacks a column that the task reads."""
+
+
+class RowSource(NamedTuple):
+    """The file, sheet or data set that rows come from, and what their numbers count."""
+
+    name: str
+    unit: str = "line"
+    has_semicolons: bool = False
+
+    def at(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+
+class Row(NamedTuple):
+    origin: RowSource
+    number: int
+    values: list[Any]  # of the columns that were asked for, in that order
+    cells: dict[str, Any]  # of every column, under the file's own names
+    continues: bool = False  # a piece of a long document, with more to come
+
+    @property
+    def place(self) -> str:
+        return self.origin.at(self.number)
+
+
+class Column(NamedTuple):
+    name: str
+    setting: str  # the config key that names it, such as task.label
+
+
+@dataclass
+class ColumnRequest:
+    """The columns to read. Readers add a note for whatever they skip or have to decide."""
+
+    columns: Sequence[Column]
+    header: Sequence[str] | None = None  # for files without one
+    other_columns: bool = False  # whether `Row.cells` has to be complete
+    documents: bool = False  # a plain text file is one document, not one row for each line
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def note_gap(self, origin: RowSource) -> None:
+        """Answers that are pasted beside the file would be out of line below a blank row."""
+        if self.other_columns:
+            self.note(f"{origin.name}: blank rows get no answer, so the rows below them move up")
+
+    def note_own_names(self, name: str) -> None:
+        if self.header:
+            self.note(f"{name} names its own columns, so task.columns does not apply to it")
+
+    def is_met_by(self, names: Sequence[str]) -> bool:
+        found = {fold(name) for name in names if len(name) < 1000}
+        return all(fold(column.name) in found for column in self.columns)
+
+    def positions(self, names: Sequence[str], place: str, advice: str = "") -> list[int]:
+        """Where each column is among `names`. Case and stray spaces count only to break a tie."""
+        positions = []
+        for wanted, setting in self.columns:
+            matches = [index for index, name in enumerate(names) if name == wanted] or [
+                index for index, name in enumerate(names) if fold(name) == fold(wanted)
+            ]
+            if not matches:
+                raise MissingColumn(
+                    f"{place}: there is no column {wanted!r}. The columns are {listed(names)}."
+                    f"{did_you_mean(wanted, (name[:100] for name in names))} "
+                    f"Set {setting} to one of them.{advice}"
+                )
+            if len(matches) > 1:
+                raise DataError(
+                    f"{place}: {len(matches)} columns are called {wanted!r}. Rename one."
+                )
+            positions.append(matches[0])
+        return positions
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """A name without the differences that people do not mean: case, spacing, character width."""
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
+
+
+def too_long(place: str) -> DataError:
+    return DataError(
+        f"{place}: the row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit. "
+        "Split it, or look for a quote mark or bracket that is never closed."
+    )

@@ -1,0 +1,109 @@
+"""The rows behind a setting such as task.train, whatever their format."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trainer.data import hub
+from trainer.data.files import checksum, find_files
+from trainer.data.formats.arrow import read_dataset, read_parquet
+from trainer.data.formats.delimited import looks_like_table, read_delimited
+from trainer.data.formats.json_rows import read_json
+from trainer.data.formats.plain import read_plain
+from trainer.data.formats.text import open_text
+from trainer.data.formats.workbook import read_workbook
+from trainer.data.rows import ColumnRequest, Row
+from trainer.errors import DataError
+
+FORMATS = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
+}
+UNREADABLE = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".zst", ".7z", ".tar"}
+UNREADABLE |= {".tgz", ".arrow", ".feather", ".pkl", ".pickle", ".pdf", ".doc", ".docx"}
+
+
+def format_of(path: Path) -> str:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    kind = FORMATS.get(suffix, "text")
+    if suffix in UNREADABLE or (kind in ("parquet", "xlsx") and path.suffix.lower() == ".gz"):
+        raise DataError(
+            f"{path}: {path.suffix} files of this kind cannot be read. Unpack it, or save it as "
+            "CSV, TSV, JSON Lines, JSON, Parquet, .xlsx or plain text."
+        )
+    return kind
+
+
+class Table:
+    """Files, folders, globs and Hub data sets, read one after another in constant memory."""
+
+    def __init__(self, spec: str | Sequence[str], key: str, hub_split: str = "train") -> None:
+        self.key = key
+        entries = [spec] if isinstance(spec, str) else list(spec)
+        remote = [entry for entry in entries if hub.names_dataset(entry)]
+        local = [entry for entry in entries if entry not in remote]
+        self.files = find_files(local, key) if local or not remote else []
+        self.formats = [format_of(path) for path in self.files]
+        self.datasets: dict[str, Any] = {
+            entry: hub.load_dataset(entry, key, hub_split) for entry in remote
+        }
+
+    @cached_property
+    def identity(self) -> list[str]:
+        """Changes whenever the rows may have."""
+        remote = [dataset._fingerprint for dataset in self.datasets.values()]
+        return [checksum(self.files), *self.formats, *remote]
+
+    def rows(self, request: ColumnRequest) -> Iterator[Row]:
+        for path, kind in zip(self.files, self.formats, strict=True):
+            yield from _not_empty(_read(path, kind, request), str(path), request, len(self.files))
+        for name, dataset in self.datasets.items():
+            request.note_own_names(name)
+            yield from _not_empty(read_dataset(dataset, name, request), name, request, 1)
+
+
+def _read(path: Path, kind: str, request: ColumnRequest) -> Iterator[Row]:
+    if kind == "text":
+        kind = _format_of_text(path, request)
+    if kind in ("json", "parquet"):
+        request.note_own_names(str(path))
+    match kind:
+        case "csv" | "tsv":
+            return read_delimited(path, request, "," if kind == "csv" else "\t")
+        case "json":
+            return read_json(path, request)
+        case "parquet":
+            return read_parquet(path, request)
+        case "xlsx":
+            return read_workbook(path, request)
+    return read_plain(path, request)
+
+
+def _format_of_text(path: Path, request: ColumnRequest) -> str:
+    """Tables also come as .txt, which is what Excel calls its tab-separated files."""
+    if request.documents:
+        return "tsv" if request.header else "text"
+    with open_text(path) as file:
+        if "".join(file.read(100).split()).startswith(('{"', '[{"')):
+            return "json"
+    is_table = len(request.columns) > 1 or looks_like_table(path, request)
+    return "tsv" if is_table else "text"
+
+
+def _not_empty(rows: Iterator[Row], name: str, request: ColumnRequest, files: int) -> Iterator[Row]:
+    if first := next(rows, None):
+        yield first
+        yield from rows
+    elif request.documents and files > 1:  # such as __init__.py in a folder of source code
+        request.note("skipped empty files")
+    else:
+        raise DataError(f"{name} is empty: it has no rows. Export it again, or leave it out.")

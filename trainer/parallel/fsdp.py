@@ -1,0 +1,187 @@
+"""FSDP2: each process holds a part of every weight, gradient and optimizer state."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
+
+from trainer.errors import ConfigError
+from trainer.parallel.buffers import SavedBuffers, synchronise_batch_norm
+from trainer.parallel.engine import Engine
+from trainer.parallel.fsdp_checks import AS_ONE_BLOCK, Route, ShardArithmetic
+from trainer.utils.batches import to_device
+from trainer.utils.blocks import repeated_blocks
+
+USED_FROM_OUTSIDE = (
+    "The model uses a block's weights outside a call to that block, where FSDP holds only a "
+    f"shard of them. {AS_ONE_BLOCK}"
+)
+
+
+class FSDPEngine(Engine):
+    name = "fsdp"
+    _used: set[Tensor]  # the shards that this process has had a gradient for in this step
+
+    def start(self, compile: bool, varying_shapes: bool) -> None:
+        for shard in self.model.parameters():
+            if shard.requires_grad:  # a penalty's gradient may come whole, or as a partial sum
+                shard.register_hook(partial(_sharded_like, shard))
+        super().start(compile, varying_shapes)
+
+    def loss(self, batch: Any) -> Tensor:
+        loss: Tensor = self._run(self.task.loss, batch)
+        if isinstance(loss, DTensor):
+            raise ConfigError(USED_FROM_OUTSIDE)
+        return loss
+
+    def evaluate(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, outputs = self._run(self.task.evaluate, batch)
+        return loss, outputs
+
+    def least_passes(self, most_passes: int, training: bool) -> int:
+        return most_passes
+
+    @contextmanager
+    def accumulating(self, last: bool, filler: bool) -> Iterator[None]:
+        used = set(self._used)
+        yield
+        if filler:
+            self._used = used
+        if last:
+            self._drop_unused_gradients()
+            self._buffers.take_from_main()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        yield
+        for unit in self._units:  # without a backward pass, the root would stay gathered
+            unit.reshard()
+
+    @contextmanager
+    def using_weights(self, who: str, in_step: bool = True) -> Iterator[None]:
+        refusal = (
+            f"{who} runs the model or mixes its weights with whole tensors, but between passes "
+            "FSDP holds only shards. Use weight.full_tensor(), or parallel=ddp."
+        )
+        # Where all processes do the same, a plain tensor can be taken to be the same in all.
+        with (
+            _explaining_shards(refusal),
+            self._route.closed(refusal),
+            implicit_replication() if in_step else nullcontext(),
+            ShardArithmetic(self.world, who, in_step),
+        ):
+            yield
+
+    def own_part(self, key: str, saved: Tensor) -> Tensor:
+        name = key.split("/")[1] if key.startswith("state/") else key
+        like: Any = self._shards.get(name)
+        if like is None or like.shape != saved.shape:
+            return saved
+        return distribute_tensor(saved, like.device_mesh, like.placements, src_data_rank=None)
+
+    def _place(self) -> None:
+        synchronise_batch_norm(self._pass, self.world.device)
+        model = self._pass.model
+        _prepare_parameters(model)
+        blocks = _separable_blocks(model) if self.parallel.per_block else {}
+        self._units: list[Any] = [*blocks.values(), self._pass]
+        mesh = dist.init_device_mesh(self.world.device.type, (self.world.size,))
+        for unit in self._units:
+            fully_shard(unit, mesh=mesh)
+        self._shards = dict(model.named_parameters(remove_duplicate=False))
+        self._route = Route(self.world, blocks)
+        self._buffers = SavedBuffers(model)
+        self._watch_use()
+
+    def _run(self, use: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+        with _explaining_shards(USED_FROM_OUTSIDE), self._route.followed():
+            return self._pass(use, to_device(batch, self.world.device))
+
+    def _watch_use(self) -> None:
+        """Lets processes use different parameters, as a mixture of experts does.
+
+        Each then sends zeros for those that it did not use, so that the messages match.
+        """
+        root = self._units[-1]
+        if hasattr(root, "set_reduce_scatter_unused_params"):  # older torch cannot
+            root.set_reduce_scatter_unused_params(True)
+        self._used = set()
+        self._watched: set[Tensor] = set()
+        for unit in self._units:
+            watch = partial(self._watch_gathered, list(unit.parameters()))
+            unit.register_forward_pre_hook(torch.compiler.disable(watch))
+
+    def _watch_gathered(self, shards: list[Tensor], unit: nn.Module, _: Any) -> None:
+        """Looks again in each pass, since a callback may have unfrozen a parameter."""
+        if all(shard in self._watched for shard in shards if shard.requires_grad):
+            return
+        for shard, whole in zip(shards, unit.parameters(), strict=True):
+            if whole.requires_grad and whole is not shard and shard not in self._watched:
+                self._watched.add(shard)
+                whole.register_post_accumulate_grad_hook(partial(self._note_use, shard))
+
+    def _note_use(self, shard: Tensor, _: Tensor) -> None:
+        self._used.add(shard)
+
+    def _drop_unused_gradients(self) -> None:
+        """With a gradient of zeros, a weight would still decay; in one process it has none."""
+        shards = list(self._shards.values())
+        used_anywhere = self.world.max([shard in self._used for shard in shards])
+        for shard, used in zip(shards, used_anywhere, strict=True):
+            if not used:
+                shard.grad = None
+        self._used = set()
+
+
+def _sharded_like(shard: Any, gradient: Any) -> Any:
+    return gradient.redistribute(placements=shard.placements)
+
+
+def _prepare_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 0:
+            raise ConfigError(
+                f"FSDP cannot shard {name}, which has no dimensions. Give it the shape (1,), or "
+                "use parallel=ddp."
+            )
+        parameter.data = parameter.data.contiguous()
+
+
+def _separable_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The repeated blocks that can be gathered one at a time. The rest stay with the root."""
+
+    def callable_parts(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        if type(module).forward is not nn.Module.forward:
+            yield name, module
+            return
+        for child, inner in module.named_children():  # a container, such as a list of lists
+            yield from callable_parts(f"{name}.{child}", inner)
+
+    def owners(module: nn.Module) -> Counter[Tensor]:
+        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+
+    everywhere = owners(model)
+    blocks = [part for pair in repeated_blocks(model).items() for part in callable_parts(*pair)]
+    return {
+        name: block
+        for name, block in blocks
+        if (own := owners(block)) and all(everywhere[p] == count for p, count in own.items())
+    }
+
+
+@contextmanager
+def _explaining_shards(refusal: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "mixed torch.Tensor and DTensor" not in str(error):
+            raise
+        raise ConfigError(refusal) from error

@@ -1,0 +1,149 @@
+"""The processes of one run, and how they agree. With one process, every call is trivial."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer.config.schema import Config, Parallel
+from trainer.errors import ConfigError, TrainerError, TrainingFailed
+from trainer.parallel.launchers import RankInfo, launcher_rank
+from trainer.parallel.rendezvous import connect
+from trainer.training.precision import choose_device
+
+T = TypeVar("T")
+
+# How long to wait for a process that prepares data or writes a checkpoint.
+PATIENCE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    # Small values travel over gloo even on GPUs, where reading them would stall the device.
+    control: Any = None
+    # The checkpoint thread has a group of its own, so its calls never interleave with the loop's.
+    # It waits with PATIENCE, so it also serves before training, while data is being prepared.
+    saving: Any = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> Sequence[float]:
+        return values if self.size == 1 else self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[float]) -> Sequence[float]:
+        return values if self.size == 1 else self._reduce(values, dist.ReduceOp.MAX)
+
+    def gather(self, value: T, group: Any = None) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=group or self.control)
+        return values
+
+    def agree(self, value: float) -> bool:
+        """Whether every process has this value."""
+        highest, negated_lowest = self.max([value, -value])
+        return highest == -negated_lowest
+
+    def require_same(self, values: Mapping[str, Any]) -> None:
+        """Refuses processes that were started with different settings or data."""
+        main, *others = self.gather(values)
+        for rank, own in enumerate(others, start=1):
+            for key in {**main, **own}:
+                if main.get(key) != own.get(key):
+                    raise ConfigError(
+                        f"Processes 0 and {rank} differ in {key}. Give every node the same "
+                        "command and files, and draw random numbers only from the run's seed."
+                    )
+
+    def main_first(self, work: Callable[[], T]) -> T:
+        """Does `work` in the main process and then in the rest, which find what it has cached."""
+        done: list[T] = []
+        for is_own_turn in (self.is_main, not self.is_main):
+            refusal = None
+            try:
+                done += [work()] if is_own_turn else []
+            except TrainerError as error:
+                refusal = error
+            if refusal := next(filter(None, self.gather(refusal, self.saving)), None):
+                raise refusal
+        return done[0]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Does `work` in the main process alone, and gives all its result or its refusal."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except (TrainerError, TrainingFailed) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, src=0, group=self.control)
+        result: T = outcome[0]
+        if outcome[1] is not None:
+            raise outcome[1]
+        return result
+
+    def _reduce(self, values: Sequence[float], how: Any) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, how, group=self.control)
+        return tensor.tolist()
+
+
+def own_place() -> RankInfo | None:
+    """This process's place among a launcher's, or in a group that the caller has set up."""
+    place = launcher_rank()
+    if not (dist.is_available() and dist.is_initialized()):
+        return place
+    on_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    local_rank = place.local_rank if place else on_gpu
+    return RankInfo(dist.get_rank(), dist.get_world_size(), local_rank, rendezvous="")
+
+
+@contextmanager
+def join(config: Config) -> Iterator[World]:
+    """Joins the processes that a launcher started, if any."""
+    place = own_place()
+    if place:
+        _check_count(config.parallel, place.size)
+    if not place or place.size == 1:
+        yield World(choose_device(config.device))
+        return
+    device = choose_device(config.device, place.local_rank)
+    if not dist.is_initialized():
+        connect(place, device)
+    control, patient = (dist.new_group(backend="gloo", timeout=limit) for limit in (None, PATIENCE))
+    try:
+        yield World(device, place.rank, place.size, control, patient)
+    except RuntimeError as error:
+        if not re.search(r"gloo.*Connection (closed|reset) by peer", str(error)):
+            raise
+        raise TrainingFailed(
+            f"Process {place.rank} lost touch with another, whose own output has the cause."
+        ) from error
+    # Not after a failure, which must be reported before the others find their connections cut.
+    for group in (control, patient):
+        dist.destroy_process_group(group)
+
+
+def _check_count(parallel: Parallel, size: int) -> None:
+    if size > 1 and parallel.name in ("single", "dp"):
+        raise ConfigError(
+            f"parallel={parallel.name} is one process, but the launcher started {size}. "
+            "Use parallel=ddp, or no launcher."
+        )
+    if parallel.nproc not in (None, size):
+        raise ConfigError(
+            f"parallel.nproc is {parallel.nproc}, but the launcher started {size}. "
+            "Add parallel.nproc=null to leave the number to the launcher, or use no launcher."
+        )

@@ -1,0 +1,192 @@
+"""Builds a run from checked recipes: data, model, optimizer, schedule and evaluation."""
+
+import math
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.config.schema import Config, flatten
+from trainer.data.fingerprint import fingerprint_of, start_alike
+from trainer.data.loader import BatchLoader
+from trainer.data.sampler import Sampler
+from trainer.errors import ConfigError, DataError
+from trainer.parallel.engine import Engine
+from trainer.parallel.selection import make_engine
+from trainer.parallel.world import World
+from trainer.runs.checks import check_model, check_run
+from trainer.runs.loaders import make_loader
+from trainer.runs.recipes import Recipes
+from trainer.runs.weights import start_from
+from trainer.schedulers.schedule import Schedule
+from trainer.task import Task
+from trainer.training.ema import WeightAverage
+from trainer.training.evaluation import Evaluator, Monitor
+from trainer.training.gradients import accumulate_embeddings_sparsely
+from trainer.training.precision import Precision
+from trainer.training.progress import Progress
+from trainer.training.state import Training
+from trainer.training.step import Step
+from trainer.utils.console import log, progress
+from trainer.utils.memory import keep_freed_memory
+from trainer.utils.seeding import derive, seed_everything
+
+VALIDATION_DATA = "validation data"
+LEAST_STEPS_BETWEEN_EVALUATIONS = 50
+
+
+def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Training:
+    """A run at its start. For a resume, `reached` is how far it has come."""
+    config, task = recipes.config, recipes.task
+    precision = Precision(config.amp, world.device)
+    train, val = world.main_first(
+        lambda: [make_loader(task, split, config, world) for split in ("train", "val")]
+    )
+    if train is None:
+        raise DataError('The task has no training data: its dataset("train") gave None.')
+    order = Sampler(len(train), config.train.batch_size, config.seed)
+    total_steps = _total_steps(config, order, reached or Progress())
+    content = _content(task, train, val)
+    identity = {"optimizer": recipes.optimizer.entry.name, "content": content}
+    # A task's settings may name other paths on each node. Its content is what has to agree.
+    settings = {key: v for key, v in config.saved().items() if key not in ("task", "callbacks")}
+    world.require_same(flatten(settings) | {f"the {what}": v for what, v in content.items()})
+
+    model = build_model(task, config.seed)
+    if config.init_from and reached is None:
+        start_from(config.init_from, task, model)
+    check_model(model, precision)
+    engine, optimizer = _engine_and_optimizer(recipes, model, train, world)
+
+    evaluator = make_evaluator(engine, val, precision, config) if val else None
+    monitor = _monitor(config, task, evaluator)
+    schedule = Schedule(
+        recipes.scheduler, optimizer, total_steps, monitor.mode if monitor else "min"
+    )
+    eval_every = _eval_every(config, order, total_steps)
+    average = WeightAverage(engine.model, config.train.ema) if config.train.ema else None
+    step = Step(engine, train, precision, optimizer, schedule, average, config.train.clip_norm)
+    training = Training(
+        config=config,
+        task=task,
+        engine=engine,
+        order=order,
+        step=step,
+        evaluator=evaluator,
+        monitor=monitor,
+        callbacks=recipes.callbacks,
+        total_steps=total_steps,
+        eval_every=eval_every,
+        identity=identity,
+        progress=reached or Progress(),
+    )
+    check_run(training, recipes.scheduler.entry.name)
+    return training
+
+
+def build_model(task: Task, seed: int) -> nn.Module:
+    seed_everything(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    model = task.build_model()
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"The task's model must be an nn.Module, not {type(model).__name__}.")
+    # from_pretrained gives eval mode unasked. Any other part in eval mode is meant to be.
+    for module in model.modules():
+        pretrained = hasattr(module, "from_pretrained") and not isinstance(module, nn.Embedding)
+        trains = pretrained and any(p.requires_grad for p in module.parameters())
+        if not module.training and (module is model or trains):
+            module.train()
+    return model
+
+
+def make_evaluator(
+    engine: Engine, val: BatchLoader, precision: Precision, config: Config
+) -> Evaluator:
+    return Evaluator(engine, val, precision, config.eval.batch_size or config.train.batch_size)
+
+
+def calibrate(training: Training) -> None:
+    """Gives an optimizer that asks for one a pass over the data before training."""
+    optimizer: Any = training.step.optimizer
+    # An order and seeds of its own, so that the run's are as they would be without the pass.
+    order = Sampler(
+        training.order.rows, training.order.batch_size, derive(training.config.seed, "calibrate")
+    )
+
+    def gradients(limit: int | None) -> Any:
+        count = min(limit or order.steps_per_epoch, order.steps_per_epoch)
+        batches = ((-n, rows) for n, rows in enumerate(islice(order.batches(0), count), start=1))
+        with (
+            closing(training.step.feed.load(batches)) as shares,
+            progress("Measuring gradients before training", count) as advance,
+        ):
+            for _ in training.step.gradients(shares):
+                yield
+                advance(1)
+
+    if hasattr(optimizer, "calibrate"):
+        optimizer.calibrate(training.model, gradients)
+
+
+def _total_steps(config: Config, order: Sampler, reached: Progress) -> int:
+    if config.train.steps:
+        return config.train.steps
+    assert config.train.epochs
+    return reached.step + order.steps_between(reached.rows_seen, order.rows_in(config.train.epochs))
+
+
+def _content(task: Task, train: BatchLoader, val: BatchLoader | None) -> dict[str, str]:
+    if (own := task.fingerprint()) is not None:
+        return own
+    if val and start_alike(train.dataset, val.dataset):
+        log.warning(
+            "The validation data starts with the same rows as the training data. If dataset() "
+            "draws them at random, give each split a generator with a seed of its own."
+        )
+    feeds = {"training data": train, VALIDATION_DATA: val}
+    return {what: fingerprint_of(feed.dataset, what) for what, feed in feeds.items() if feed}
+
+
+def _engine_and_optimizer(
+    recipes: Recipes, model: nn.Module, train: BatchLoader, world: World
+) -> tuple[Engine, torch.optim.Optimizer]:
+    config = recipes.config
+    if recipes.optimizer.entry.target is not torch.optim.SparseAdam:
+        for module in model.modules():  # few optimizers take sparse gradients, and none needs them
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                module.sparse = False
+    engine = make_engine(recipes.task, model, world, config.parallel)
+    optimizer = recipes.optimizer.build(engine.model)
+    by_length = train.splitter.lengths is not None
+    engine.start(config.compile, varying_shapes=by_length)
+    plain_cpu = world.device.type == "cpu" and not config.compile and engine.name != "fsdp"
+    if plain_cpu and (by_length or train.splitter.passes > 1):
+        accumulate_embeddings_sparsely(engine.model)
+    if engine.name != "fsdp":  # whose purpose is to give memory back
+        keep_freed_memory()
+    return engine, optimizer
+
+
+def _monitor(config: Config, task: Task, evaluator: Evaluator | None) -> Monitor | None:
+    settings = config.eval
+    if evaluator:
+        metric = settings.monitor or task.default_monitor()
+        return Monitor.of(metric, settings.mode, evaluator.metric_names())
+    given = {key: value for key, value in vars(settings).items() if value not in (None, "auto")}
+    if given:
+        raise ConfigError(
+            f"eval.{next(iter(given))} has no effect without validation data. "
+            "Give the task some, or remove it."
+        )
+    return None
+
+
+def _eval_every(config: Config, order: Sampler, total_steps: int) -> int | None:
+    every = config.eval.every
+    if every == "auto":
+        least = min(LEAST_STEPS_BETWEEN_EVALUATIONS, order.steps_per_epoch)
+        return max(math.ceil(total_steps / 10), least)
+    return order.steps_per_epoch if every == "epoch" else every

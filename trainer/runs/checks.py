@@ -1,0 +1,73 @@
+"""What a built run cannot do, or will do otherwise than its user is likely to think."""
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from trainer.data.loader import BatchLoader
+from trainer.data.sampler import Sampler
+from trainer.errors import ConfigError
+from trainer.training.precision import Precision
+from trainer.training.state import Training
+from trainer.utils.console import log
+
+
+def check_model(model: nn.Module, precision: Precision) -> None:
+    if any(isinstance(p, nn.UninitializedParameter) for p in model.parameters()):
+        raise ConfigError("The model has lazy layers. Run one batch through it in build_model.")
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    if precision.scaler and any(p.dtype in (torch.float16, torch.bfloat16) for p in trainable):
+        raise ConfigError("amp=fp16 needs the trainable weights in fp32. Build the model in fp32.")
+
+
+def check_run(training: Training, scheduler_name: str) -> None:
+    _check_evaluations(training, scheduler_name)
+    _warn_of_batch_norm(training.model, training.step.feed, training.order)
+    _warn_of_task_state(training)
+    if (warmup := training.step.schedule.warmup_steps) > training.total_steps:
+        log.warning(
+            "The warm-up of %d steps is longer than the run of %d, which never reaches optim.lr.",
+            *(warmup, training.total_steps),
+        )
+
+
+def _check_evaluations(training: Training, scheduler_name: str) -> None:
+    follows_metric, every = training.step.schedule.takes_metric, training.eval_every
+    if follows_metric and not (training.evaluator and every):
+        raise ConfigError(
+            f"{scheduler_name} follows a validation metric. It needs validation data and "
+            "eval.every, or choose another sched."
+        )
+    if (follows_metric or training.config.eval.patience) and (every or 0) >= training.total_steps:
+        reader = scheduler_name if follows_metric else "eval.patience"
+        log.warning("No evaluation comes before the end for %s to read. Lower eval.every.", reader)
+
+
+def _warn_of_batch_norm(model: nn.Module, train: BatchLoader, order: Sampler) -> None:
+    if not any(isinstance(module, _BatchNorm) and module.training for module in model.modules()):
+        return
+    splitter = train.splitter
+    if splitter.passes > 1 or splitter.processes > 1 or splitter.lengths is not None:
+        log.warning(
+            "BatchNorm mixes the rows of a micro-batch, so this model's result depends on how a "
+            "step is split: on accum, and on the number of processes."
+        )
+    if order.rows % order.batch_size == 1 < order.rows:
+        size = next(n for n in range(order.batch_size, order.rows + 1) if order.rows % n != 1)
+        log.warning(
+            "Each epoch ends with a batch of one row, on which BatchNorm may fail. "
+            "train.batch_size=%d avoids it.",
+            size,
+        )
+
+
+def _warn_of_task_state(training: Training) -> None:
+    task, in_model = training.task, set(training.model.parameters())
+    for name, value in vars(task).items():
+        if isinstance(value, nn.Parameter) and value.requires_grad and value not in in_model:
+            log.warning("The task's %s will not be trained: only the model's parameters are.", name)
+    if hasattr(task, "state_dict") and training.config.train.workers:
+        log.warning(
+            "Loader workers see the task's state as it was when they started. If its data set or "
+            "collate reads that state, use train.workers=0."
+        )

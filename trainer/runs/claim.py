@@ -1,0 +1,103 @@
+"""Where a run is written: a new folder, the one it continues, or a fork of that one."""
+
+import shutil
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.checkpoint.format import Checkpoint, folder_name, list_checkpoints
+from trainer.checkpoint.locate import find_checkpoint, is_checkpoint, newest_whole
+from trainer.checkpoint.store import CheckpointStore
+from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint
+from trainer.loggers.history import rewind_history
+from trainer.runs.folder import RunFolder, new_run_path
+from trainer.runs.request import RunRequest
+from trainer.training.progress import Progress
+from trainer.utils.console import log
+from trainer.utils.files import user_path, writing_to
+
+
+@dataclass(frozen=True)
+class ClaimedFolder:
+    folder: RunFolder
+    checkpoint: Checkpoint | None = None
+    damaged: tuple[Path, ...] = ()
+
+    @classmethod
+    def claim(cls, request: RunRequest, locks: ExitStack) -> "ClaimedFolder":
+        """Locks the folder and finds the checkpoint. A refusal after this has changed nothing."""
+        origin, run_dir = request.origin, request.config.run_dir
+        home = _run_to_continue(origin) if origin else None
+        path = user_path(run_dir) if run_dir else home or new_run_path()
+        folder = RunFolder(path)
+        locks.enter_context(folder.locked())
+
+        if origin and home and home.samefile(path):
+            if is_checkpoint(origin):
+                return cls(folder, Checkpoint.open(origin))
+            CheckpointStore(folder.checkpoints).tidy()  # a kill may have left one half renamed
+            checkpoint, damaged = newest_whole(folder.checkpoints)
+            if checkpoint is None:
+                raise CheckpointError(
+                    f"{path} has no checkpoint yet. To start there again, repeat its first command "
+                    "with resume=auto and this run_dir."
+                )
+            return cls(folder, checkpoint, tuple(damaged))
+
+        if request.config.resume == "auto":
+            if folder.holds_foreign_files() or list_checkpoints(folder.checkpoints):
+                raise ConfigError(
+                    f"{path} holds files that a run would overwrite. Choose another run_dir."
+                )
+        elif folder.is_occupied():
+            forks = "A resume from another place or an older checkpoint needs a new run_dir."
+            resumes = "To continue the run in it, add resume=auto; or choose another run_dir."
+            raise ConfigError(f"{path} is not empty. {forks if origin else resumes}")
+        return cls(folder, find_checkpoint(origin, "last") if origin else None)
+
+    @property
+    def is_fork(self) -> bool:
+        source = self.checkpoint and self.checkpoint.path.resolve().parent
+        return source is not None and source != self.folder.checkpoints.resolve()
+
+    def prepare(self, progress: Progress) -> bool:
+        """Makes the folder agree with the checkpoint. Returns whether it did already."""
+        folder, earlier = self.folder, self.folder.summary()
+        with writing_to(folder.path):
+            if self.checkpoint and self.is_fork:
+                _fork(self.checkpoint, folder)
+            CheckpointStore(folder.checkpoints).tidy(self.damaged)
+        rewound = rewind_history(
+            folder.history, progress.step, progress.evaluated_step == progress.step
+        )
+        return earlier is not None and earlier.status not in ("running", "failed") and not rewound
+
+
+def _run_to_continue(origin: Path) -> Path | None:
+    """The run that a resume goes on in. `None` for a checkpoint that later work has followed."""
+    if not is_checkpoint(origin):
+        return origin
+    origin = origin.resolve()
+    newest = list(list_checkpoints(origin.parent).values())[-1:]
+    return (
+        origin.parent.parent if origin.parent.name == "checkpoints" and newest == [origin] else None
+    )
+
+
+def _fork(checkpoint: Checkpoint, folder: RunFolder) -> None:
+    """Copies what the new run inherits: the history, the best so far, and its starting point."""
+    log.info("Forking into %s. The original stays as it is.", folder.path)
+    parent = checkpoint.path.resolve().parent
+    if (history := RunFolder(parent.parent).history).is_file() and parent.name == "checkpoints":
+        shutil.copyfile(history, folder.history)
+    folder.checkpoints.mkdir(exist_ok=True)
+    checkpoint.copy_to(folder.checkpoints)
+    if checkpoint.best_step not in (None, checkpoint.step):
+        try:
+            Checkpoint.open(parent / folder_name(checkpoint.best_step or 0)).copy_to(
+                folder.checkpoints
+            )
+        except DamagedCheckpoint:
+            log.warning(
+                "The best checkpoint so far, step %d, is gone or damaged.", checkpoint.best_step
+            )

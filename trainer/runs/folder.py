@@ -1,0 +1,140 @@
+"""A run's folder: its lock, config, summary and metric history. None of this needs torch."""
+
+import datetime
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trainer.errors import ConfigError
+from trainer.loggers.base import Record
+from trainer.loggers.history import HISTORY, read_history
+from trainer.utils.files import staged_write, writing_to
+from trainer.utils.formatting import json_safe
+
+OWN_NAMES = (
+    "config.yaml",
+    "summary.json",
+    "metrics.jsonl",
+    "train.log",
+    "tensorboard",
+    "checkpoints",
+)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The fields of summary.json, and the folder that it is in."""
+
+    status: str  # running, finished, stopped, early_stopped or failed
+    step: int
+    run_dir: Path
+    total_steps: int = 0
+    rows: dict[str, int] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
+    monitor: dict[str, str] | None = None  # metric and mode
+    seconds: float = 0.0
+    skipped: int = 0
+    error: str | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.status in ("finished", "early_stopped")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def history(self) -> Path:
+        return self.path / HISTORY
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder and keeps other processes out. If it stays empty, it goes again."""
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise ConfigError(
+                f"Another process is training in {self.path}. Stop it, or choose another run_dir."
+            ) from None
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another run_dir."
+            ) from None
+        try:
+            yield
+        finally:
+            if unused := not self.is_occupied():
+                (self.path / ".lock").unlink(missing_ok=True)
+            lock.release()
+            with suppress(OSError):
+                for path in created if unused else ():
+                    path.rmdir()
+
+    def is_locked(self) -> bool:
+        """Whether a process is at work here. Asking writes nothing."""
+        try:
+            with (self.path / ".lock").open("rb") as file:
+                if sys.platform == "win32":
+                    file.read(1)
+                else:
+                    import fcntl
+
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError | PermissionError)
+        return False
+
+    def is_occupied(self) -> bool:
+        return any(not path.name.startswith(".") for path in self.path.iterdir())
+
+    def holds_foreign_files(self) -> bool:
+        """Whether starting here would overwrite something that no run wrote."""
+        return self.summary() is None and any((self.path / name).exists() for name in OWN_NAMES)
+
+    def summary(self) -> Summary | None:
+        try:
+            values = json.loads((self.path / "summary.json").read_bytes())
+            known = {key: values[key] for key in Summary.__dataclass_fields__ if key in values}
+            return Summary(**known, run_dir=self.path)
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def write_summary(self, summary: Summary) -> None:
+        values = {key: value for key, value in asdict(summary).items() if key != "run_dir"}
+        self.write("summary.json", json.dumps(json_safe(values), indent=2) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        """Replaces a file, so that a kill leaves either the old one or the new."""
+        with writing_to(self.path), staged_write(self.path / name) as staging:
+            staging.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    def records(self) -> Iterator[Record]:
+        return read_history(self.history)
+
+
+def new_run_path() -> Path:
+    """outputs/DATE/TIME, with a number added if another run has that name."""
+    base = Path("outputs", datetime.datetime.now().strftime("%Y-%m-%d/%H-%M-%S"))
+    paths = (base.with_name(base.name + f"-{n}" * (n > 1)) for n in itertools.count(1))
+    return next(path for path in paths if not path.exists())

@@ -1,0 +1,72 @@
+"""Where every run starts: in this process, or in the several that `parallel.nproc` asks for."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from trainer.config.overrides import Override
+from trainer.errors import ConfigError
+from trainer.parallel.world import own_place
+from trainer.runs.folder import Summary
+from trainer.runs.recipes import task_section
+from trainer.runs.request import RunRequest
+from trainer.runs.train import RunResult, train
+from trainer.task import Task
+from trainer.utils.console import messages
+
+
+def run(
+    overrides: Sequence[str] = (),
+    task: Task | None = None,
+    *,
+    config_dir: str | Path | None = None,
+) -> Summary:
+    """Trains as `trainer OVERRIDES` would, and returns the fields of summary.json and `run_dir`.
+
+    Bad config or input raises `TrainerError`, and a run that diverges raises `RuntimeError`.
+    After a signal the run saves, and then raises `SystemExit` with the command's exit status.
+    """
+    started = time.time()
+    if isinstance(overrides, str):
+        raise ConfigError('Give the overrides as a list, such as ["optim=radam", "seed=1"].')
+    with messages():
+        config_dirs = [config_dir] if config_dir else []
+        if task is None:
+            request = RunRequest.read(overrides, config_dirs)
+        else:
+            request = _request_with(task, overrides, config_dirs)
+        ending = launch(request, started, task)
+    if ending.signal:
+        raise SystemExit(128 + ending.signal)
+    return ending.summary
+
+
+def launch(request: RunRequest, started: float, task: Task | None = None) -> RunResult:
+    """Trains, and returns or raises the same however many processes there are.
+
+    `started` is the `time.time()` that the time limit counts from.
+    """
+    count = request.config.parallel.nproc or 1
+    if count == 1 or own_place():
+        return train(request, started, task)
+    from trainer.runs.processes import train_in_processes
+
+    return train_in_processes(count, request, started, task)
+
+
+def _request_with(
+    task: Task, words: Sequence[str], config_dirs: Sequence[str | Path]
+) -> RunRequest:
+    if not isinstance(task, Task):
+        raise ConfigError(f"task must be an instance of a trainer.Task subclass, not {task!r}.")
+    for word in words:
+        if Override.parse(word).key.partition(".")[0] == "task":
+            raise ConfigError(f"{word} has no effect on a task that is given as an object.")
+    section = task_section(task)
+    request = RunRequest.read(["task=custom", "task.name=given", *words], config_dirs)
+    if len(request.config.task) > 1:
+        raise ConfigError(
+            "The experiment's task settings have no effect on a task given as an object."
+        )
+    return replace(request, config=replace(request.config, task=section))

@@ -1,0 +1,61 @@
+"""Asks a task for its data, checks it, and sets up how its batches are split."""
+
+from typing import Any
+
+import numpy as np
+
+from trainer.config.schema import Accum, Config
+from trainer.data.loader import BatchLoader
+from trainer.data.microbatches import PASS_COST, Rows, Splitter
+from trainer.errors import ConfigError, DataError
+from trainer.parallel.data_parallel import InPortions, gpus_for
+from trainer.parallel.world import World
+from trainer.task import Task
+from trainer.utils.seeding import derive, seed_everything
+
+
+def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLoader | None:
+    """`None` if the task has no such split."""
+    # One seed for both splits, so that a task which divides its rows at random does so alike.
+    seed_everything(derive(config.seed, "data"))
+    dataset: Any = task.dataset(split)
+    if dataset is None:
+        return None
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise ConfigError(
+            f"The {split} data is a {type(dataset).__name__}, and needs len() and [i] so that a "
+            "run can seek in it. Give the data set itself, not a loader or a stream."
+        )
+    if not len(dataset):
+        raise DataError(f"The {split} data has no rows.")
+    given = task.lengths(split)
+    lengths = None if given is None else np.asarray(given, dtype=np.int64)
+    if lengths is not None and (lengths.shape != (len(dataset),) or lengths.min() < 0):
+        raise ConfigError(f"The task's lengths must give a count for each {split} row.")
+    splitter = _splitter(config.accum, lengths, world, split)
+    pinned = world.device.type == "cuda"
+    workers = config.train.workers
+    gpus = len(gpus_for(config.parallel, world.device)) if split == "train" else 1
+    maker: Any = InPortions(task, gpus) if gpus > 1 else task
+    return BatchLoader(
+        maker, split, dataset, lengths, splitter, config.seed, world.rank, workers, pinned
+    )
+
+
+def _splitter(accum: Accum, lengths: Rows | None, world: World, split: str) -> Splitter:
+    if accum.name != "auto":
+        return Splitter(world.size, accum.steps)
+    if lengths is None:
+        if split == "train" and (accum.max_tokens or accum.pass_cost is not None):
+            raise ConfigError(
+                "accum.max_tokens and accum.pass_cost need row lengths, and this task gives none. "
+                "Use accum=fixed accum.steps=N."
+            )
+        return Splitter(world.size)
+    if accum.max_tokens and accum.max_tokens < lengths.max():
+        raise ConfigError(
+            f"accum.max_tokens={accum.max_tokens} is less than the longest {split} row, "
+            f"{lengths.max()} tokens. Raise it, or shorten the rows."
+        )
+    cost = PASS_COST[world.device.type] if accum.pass_cost is None else accum.pass_cost
+    return Splitter(world.size, lengths=lengths, pass_cost=cost, max_tokens=accum.max_tokens)

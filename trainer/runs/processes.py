@@ -1,0 +1,193 @@
+"""Runs the processes of `parallel.nproc` under torch's launcher, and ends as one process would."""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
+
+from trainer.config.schema import flatten
+from trainer.errors import ConfigError, TrainerError, TrainingFailed
+from trainer.parallel.launchers import RENDEZVOUS
+from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS
+from trainer.runs.folder import RunFolder
+from trainer.runs.request import RunRequest
+from trainer.runs.train import RunResult
+from trainer.runs.worker import JOB, RUN_FOLDER, Failure, collect, post
+from trainer.task import Task
+from trainer.utils.console import console, log, messages
+from trainer.utils.signals import STOP_SIGNALS
+
+SECONDS_TO_FOLLOW_A_FAILURE = 3
+
+
+def train_in_processes(
+    count: int, request: RunRequest, started: float, task: Task | None
+) -> RunResult:
+    if sys.platform == "win32":
+        raise ConfigError("parallel.nproc needs Linux or macOS. Use torchrun, or WSL.")
+    with tempfile.TemporaryDirectory(prefix="trainer-") as name:
+        mailbox = Path(name)
+        post(mailbox, JOB, (sys.path, _packed(request, started, task)))
+        processes = _Processes(count, mailbox)
+        with processes.running():
+            processes.wait(period=0.05)
+        reports = [collect(mailbox, str(rank)) for rank in range(count)]
+        folder = collect(mailbox, RUN_FOLDER)
+
+    # A library that crashes as a process exits does not undo a run that all have completed.
+    if all(isinstance(report, RunResult) for report in reports):
+        ending: RunResult = reports[0]
+        return replace(ending, signal=ending.signal and (processes.signal or ending.signal))
+    console.show_cursor()
+    if processes.signal and processes.statuses.get(0) == -signal.SIGTERM:
+        signal.raise_signal(processes.signal)  # it came before there was anything to save
+    raise _cause(processes.statuses, reports, folder)
+
+
+class _Processes(SubprocessContext):
+    """Each is in a session of its own, so a terminal's Ctrl-C reaches only the launcher."""
+
+    def __init__(self, count: int, mailbox: Path) -> None:
+        # With -P, a user's file cannot take the place of a module as the process starts.
+        start = (
+            "import sys; sys.path.append(sys.argv[3]); from trainer.runs import worker; "
+            "worker.main()"
+        )
+        home = str(Path(__file__).parents[2])
+        arguments = ("-P", "-c", start, str(mailbox), str(os.getpid()), home)
+        super().__init__(
+            name="trainer",
+            entrypoint=sys.executable,
+            args=dict.fromkeys(range(count), arguments),
+            envs={rank: _environment(rank, count, mailbox) for rank in range(count)},
+            logs_specs=DefaultLogsSpecs(str(mailbox)),
+        )
+        self.signal = 0
+        self.statuses: dict[int, int] = {}  # of those that ended by themselves
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        taken = [*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT] if in_main_thread else []
+        earlier = {number: signal.getsignal(number) or signal.SIG_DFL for number in taken}
+        torch_log = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
+        level = torch_log.level
+        torch_log.setLevel(logging.CRITICAL)  # it would report each failure a second time
+        try:
+            self.start()  # with handlers of torch's that would give no time to save
+            for number, handler in earlier.items():
+                signal.signal(number, self._pass_on if number in STOP_SIGNALS else handler)
+            yield
+        finally:
+            for pid in self.pids().values():
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)  # with any loaders that outlived it
+            super().close(signal.SIGKILL)
+            torch_log.setLevel(level)
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def close(self, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
+        """Called when all have finished or one has failed. The rest get a moment to tidy up."""
+        deadline = time.monotonic() + SECONDS_TO_FOLLOW_A_FAILURE
+        while len(self.statuses) < self.nprocs and time.monotonic() < deadline:
+            polled = {rank: each.proc.poll() for rank, each in self.subprocess_handlers.items()}
+            self.statuses = {rank: status for rank, status in polled.items() if status is not None}
+            time.sleep(0.01)
+
+    def _pass_on(self, number: int, _: Any) -> None:
+        if number == self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if not self.signal or number == signal.SIGINT:
+            self.signal = number
+        # Always SIGTERM: a SIGINT that also reached the process directly would count as two.
+        self.subprocess_handlers[0].proc.terminate()
+
+
+def _environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
+    variables = {key: os.environ.get(key, value) for key, value in defaults.items()}
+    variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
+    variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+    variables[RENDEZVOUS] = f"file://{mailbox / 'rendezvous'}"
+    if rank:
+        variables |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    return variables
+
+
+def _packed(request: RunRequest, started: float, task: Task | None) -> bytes:
+    """The job, with whatever the calling script or notebook has defined and registered."""
+    instead = "or start this script with torchrun in place of parallel.nproc"
+    for key, value in flatten(request.config.saved()).items():
+        if str(value).startswith("__main__.") and not (task and key == "task.name"):
+            raise ConfigError(
+                f"{key}={value} cannot be imported by the processes of parallel.nproc. "
+                f"Move it to a module of its own, {instead}."
+            )
+    registered = {registry.kind: registry.local for registry in (OPTIMIZERS, SCHEDULERS, TASKS)}
+    try:
+        packed: bytes = cloudpickle.dumps((request, started, task, registered))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise ConfigError(
+            "The task or a registered class cannot be copied to the processes of parallel.nproc: "
+            f"{error}. Open files and connections in its methods, not its constructor, {instead}."
+        ) from None
+    return packed
+
+
+def _cause(statuses: dict[int, int], reports: list[Any], folder: RunFolder | None) -> BaseException:
+    """The first failure. The others only lost touch with that process."""
+    failed = [rank for rank, report in enumerate(reports) if isinstance(report, Failure)]
+    silent = [rank for rank in statuses if reports[rank] is None]
+    error: BaseException
+    if silent or not failed:
+        rank = silent[0] if silent else next(rank for rank in statuses if statuses[rank])
+        error = TrainingFailed(_death(rank, statuses[rank]))
+        described = details = str(error)
+    else:
+        rank = min(failed, key=lambda rank: reports[rank].time)
+        error = reports[rank].rebuilt()
+        described = details = str(error)
+        if not isinstance(error, TrainerError | TrainingFailed):
+            described, details = reports[rank].described, reports[rank].traceback
+            error.__cause__ = _Elsewhere(f"process {rank} failed here:\n{details}")
+    if folder:
+        _record(folder, described, details)
+    return error
+
+
+class _Elsewhere(Exception):
+    """Carries the traceback of another process."""
+
+
+def _death(rank: int, status: int) -> str:
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        how += ", as happens when memory runs out" * (status == -signal.SIGKILL)
+    return f"Process {rank} {how}. The run's checkpoints are whole: remove the cause and resume."
+
+
+def _record(folder: RunFolder, described: str, details: str) -> None:
+    """Puts the cause in the run's folder, where the main process did not know it."""
+    summary = folder.summary()
+    if summary and summary.status in ("running", "failed") and summary.error != described:
+        with messages() as shown, suppress(TrainingFailed, OSError):
+            shown.copy_to(folder.path / "train.log")
+            log.debug("%s", details)
+            folder.write_summary(replace(summary, status="failed", error=described))

@@ -1,0 +1,133 @@
+"""Resolves every name in a config and checks every argument, before any model or data loads."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.callback import Callback
+from trainer.config.schema import Config
+from trainer.errors import ConfigError
+from trainer.loggers.base import Logger, Start
+from trainer.loggers.trackers import find_trackers
+from trainer.optim.build import OptimizerRecipe
+from trainer.registry import TASKS
+from trainer.schedulers.build import SchedulerRecipe
+from trainer.schedulers.schedule import Schedule
+from trainer.task import Task
+from trainer.training.step import needs_closure
+from trainer.utils.instantiate import allow_local_imports, builder
+from trainer.utils.seeding import derive, seed_everything
+from trainer.utils.validation import check_arguments, is_target, parameters_of
+
+# Marks a task that was handed to trainer.run, whose arguments the config therefore lacks.
+GIVEN_AS_OBJECT = "_object_"
+
+
+@dataclass(frozen=True)
+class Recipes:
+    config: Config
+    task: Task
+    optimizer: OptimizerRecipe
+    scheduler: SchedulerRecipe
+    callbacks: dict[str, Callback]
+    trackers: list[Callable[[Start], Logger]]
+
+    @classmethod
+    def read(cls, config: Config, task: Task | None = None) -> "Recipes":
+        allow_local_imports()
+        for group in ("task", "optim", "sched"):
+            if is_target(getattr(config, group)):
+                raise ConfigError(f"{group} names its class with `name`, not with `_target_`.")
+        optimizer = read_optimizer(config.optim, config.seed)
+        if config.parallel.name == "fsdp":
+            optimizer.check_shardable()
+        scheduler = SchedulerRecipe.read(builder(config.sched, "sched")())
+        _try_together(optimizer, scheduler, config)
+        task = task or make_task(config)
+        _check_state_methods(task)
+        return cls(
+            config,
+            task,
+            optimizer,
+            scheduler,
+            {name: _make_callback(name, node) for name, node in config.callbacks.items() if node},
+            find_trackers(list(config.log.to)),
+        )
+
+
+def read_optimizer(options: Mapping[str, Any], seed: int) -> OptimizerRecipe:
+    return OptimizerRecipe.read(builder(options, "optim")(), seed)
+
+
+def make_task(config: Config) -> Task:
+    allow_local_imports()
+    options = dict(config.task)
+    name = str(options.pop("name", ""))
+    if options.get(GIVEN_AS_OBJECT):
+        raise ConfigError(
+            f"This run's task, {name}, was given as an object, so its arguments are not known. "
+            "Pass it again with trainer.run([...], task=...), or name it here with task=custom "
+            f"task.name={name} and its arguments."
+        )
+    target = TASKS.resolve(name).target
+    if inspect.isclass(target) and inspect.isabstract(target):
+        missing = ", ".join(sorted(vars(target)["__abstractmethods__"]))
+        raise ConfigError(f"{name} lacks methods that every task needs: {missing}.")
+    if "seed" in parameters_of(target):
+        options.setdefault("seed", config.seed)
+    options = check_arguments(target, options, "task")
+    builders = {key: builder(value, f"task.{key}") for key, value in options.items()}
+    later = [key for key in getattr(target, "builds_later", ()) if is_target(options.get(key))]
+    seed_everything(derive(config.seed, "task"))
+    task = target(**{key: build if key in later else build() for key, build in builders.items()})
+    if not isinstance(task, Task):
+        raise ConfigError(f"task.name must name a subclass of trainer.Task, and {name} is not one.")
+    return task
+
+
+def task_section(task: Task) -> dict[str, Any]:
+    """What the config says of a task that was given as an object."""
+    kind = type(task)
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    importable = kind.__module__ != "__main__" and "<" not in name
+    rebuildable = importable and not inspect.signature(kind).parameters
+    return {"name": name} if rebuildable else {"name": name, GIVEN_AS_OBJECT: True}
+
+
+def _try_together(optimizer: OptimizerRecipe, scheduler: SchedulerRecipe, config: Config) -> None:
+    trial = optimizer.trial()
+    if config.amp.name == "fp16" and needs_closure(trial):
+        raise ConfigError(
+            f"{optimizer.entry.name} evaluates the loss several times per step, which loss scaling "
+            "cannot follow. Use amp=fp32 or amp=bf16."
+        )
+    if config.train.steps:  # otherwise the length is known only once the data is
+        Schedule(scheduler, trial, config.train.steps, scheduler.arguments.get("mode", "min"))
+
+
+def _check_state_methods(owner: object) -> None:
+    names = ("state_dict", "load_state_dict")
+    methods = [getattr(owner, name, None) for name in names]
+    inherited = [None, *(getattr(Callback, name) for name in names)]
+    saves, loads = (getattr(each, "__func__", each) not in inherited for each in methods)
+    if saves != loads:
+        raise ConfigError(f"{type(owner).__name__} needs both {' and '.join(names)}, or neither.")
+
+
+def _make_callback(name: str, node: Any) -> Callback:
+    key = f"callbacks.{name}"
+    if not is_target(node):
+        raise ConfigError(f"{key} needs its class. Add {key}._target_=my_file.MyCallback.")
+    callback = builder(node, key)()
+    if not isinstance(callback, Callback):
+        raise ConfigError(f"{key}._target_ must name a subclass of trainer.Callback.")
+    _check_state_methods(callback)
+    hooks = [each for each in vars(Callback) if each.startswith("on_")]
+    for method, _ in inspect.getmembers(type(callback), inspect.isfunction):
+        if method.startswith("on_") and method not in hooks:
+            raise ConfigError(
+                f"{type(callback).__name__}.{method} would never be called. "
+                f"The hooks are {', '.join(hooks)}."
+            )
+    return callback

@@ -1,0 +1,201 @@
+"""What a run says before it starts and after it ends."""
+
+import os
+import shlex
+import shutil
+import sys
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.config.schema import Config
+from trainer.registry import Entry
+from trainer.runs.folder import Summary
+from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes
+from trainer.task import Task
+from trainer.training.state import Training
+from trainer.utils.console import console, log
+from trainer.utils.formatting import counted, duration, named_values
+from trainer.utils.validation import parameters_of
+
+MOST_GROUPS_SHOWN = 8
+
+
+def facts(recipes: Recipes, training: Training) -> dict[str, str]:
+    """What will be trained and how, by label."""
+    schedule, optimizer = training.step.schedule, recipes.optimizer
+    warmup = (
+        {}
+        if recipes.scheduler.has_own_warmup
+        else {"num_warmup_steps": schedule.warmup_steps or None}
+    )
+    fused = {"fused": training.step.optimizer.defaults.get("fused") or None}
+    defaults = {
+        key: optimizer.value_of(key)
+        for key in ("lr", "weight_decay")
+        if key in parameters_of(optimizer.entry.target)
+    }
+    return {
+        "device": _device(training),
+        "task": f"{training.config.task['name']}, {_parameter_count(training)}",
+        **training.task.describe(),
+        "optimizer": _call(optimizer.entry, defaults | optimizer.arguments | fused),
+        "groups": "\n".join(_group_lines(training)),
+        "scheduler": _call(recipes.scheduler.entry, schedule.arguments | warmup),
+        "steps": _length(training),
+        "batch": _batch(training),
+        "evaluation": _evaluation(training),
+    }
+
+
+def as_table(labelled: Mapping[str, str]) -> str:
+    indent = max(map(len, labelled)) + 2
+    width = max(40, min(console.width, 120) - indent)
+    lines = []
+    for label, text in labelled.items():
+        wrapped = [
+            piece
+            for line in text.split("\n")
+            for piece in textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
+        ]
+        whole = label == "folder"  # to be copied
+        lines.append(label.ljust(indent) + (text if whole else ("\n" + " " * indent).join(wrapped)))
+    return "\n".join(lines)
+
+
+def groups_of(training: Training) -> list[dict[str, Any]]:
+    """Each parameter group with its size, its peak rate and its decay."""
+    groups = training.step.optimizer.param_groups
+    return [
+        {
+            "name": group["name"],
+            "tensors": len(group["params"]),
+            "parameters": sum(parameter.numel() for parameter in group["params"]),
+            "lr": lr,
+            "weight_decay": group.get("weight_decay"),
+        }
+        for group, lr in zip(groups, training.step.schedule.built_lrs, strict=True)
+    ]
+
+
+def report_end(summary: Summary, config: Config, task: Task | None, in_sweep: bool) -> None:
+    ending = {
+        "finished": f"Finished {counted(summary.step, 'step')}",
+        "early_stopped": f"Stopped early at step {summary.step:,} of {summary.total_steps:,}",
+        "stopped": f"Stopped at step {summary.step:,} of {summary.total_steps:,}",
+    }[summary.status]
+    skipped = f", with {summary.skipped} skipped as non-finite" if summary.skipped else ""
+    results = {key: v for key, v in summary.metrics.items() if key.startswith(("train/", "val/"))}
+    lines = {"results": named_values(results)} if results else {}
+    if best := summary.best:
+        lines["best"] = f"{named_values({best['metric']: best['value']})} at step {best['step']:,}"
+    lines["folder"] = str(summary.run_dir)
+    log.info("\n%s after %s%s.\n%s", ending, duration(summary.seconds), skipped, as_table(lines))
+    if not in_sweep:  # which ends with a command of its own
+        commands = _next_commands(summary, config, task)
+        log.info("\nNext:\n%s", "\n".join(f"  {line}" for line in commands))
+
+
+def program() -> str:
+    """The command that starts the trainer the way the user started it."""
+    if script := os.environ.get("TRAINER_COMMAND"):
+        return shlex.quote(script)
+    found = shutil.which("trainer")
+    if found and Path(found).parent == Path(sys.executable).parent:
+        return "trainer"
+    return f"{shlex.quote(sys.executable)} -m trainer"
+
+
+def _next_commands(summary: Summary, config: Config, task: Task | None) -> list[str]:
+    # A leading ./ keeps a folder named auto or -x from being read as something else.
+    name = str(summary.run_dir)
+    name = f"./{name}" if name in ("auto", "null") or name[0] in "-'\"" else name
+    folder, trainer, commands = shlex.quote(name), program(), []
+    if config.task.get(GIVEN_AS_OBJECT):
+        if summary.status == "stopped":
+            commands.append(f"trainer.run([{f'resume={name}'!r}], task=...)")
+    elif summary.status == "stopped":
+        commands.append(f"{trainer} resume={folder}")
+    elif summary.is_complete:
+        if task and type(task).predict_text is not Task.predict_text:
+            commands.append(f"{trainer} predict {folder} --prompt 'Some text'")
+        commands.append(f"{trainer} export {folder} exported")
+    if "tensorboard" in config.log.to:
+        beside = Path(sys.executable).with_name("tensorboard")
+        viewer = (
+            "tensorboard"
+            if trainer == "trainer" or not beside.exists()
+            else shlex.quote(str(beside))
+        )
+        commands.append(f"{viewer} --logdir {folder}")
+    return commands
+
+
+def _device(training: Training) -> str:
+    world, engine = training.engine.world, training.engine
+    device = world.device
+    detail = counted(torch.get_num_threads(), "thread") if device.type == "cpu" else ""
+    if device.type == "cuda":
+        detail = torch.cuda.get_device_name(device)
+    parts = [f"{device.type} ({detail})" if detail else device.type, training.step.precision.name]
+    parts += [f"{engine.name} over {world.size} processes"] * (world.size > 1)
+    return ", ".join(parts + ["compiled"] * training.config.compile)
+
+
+def _parameter_count(training: Training) -> str:
+    total = sum(parameter.numel() for parameter in training.model.parameters())
+    trained = sum(group["parameters"] for group in groups_of(training))
+    return f"{total:,} parameters" + f", of which {trained:,} train" * (trained < total)
+
+
+def _call(entry: Entry, arguments: Mapping[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{','.join(map(shown, value))}]"
+        return f"{value:g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
+
+    listed = [f"{key}={shown(value)}" for key, value in arguments.items() if value is not None]
+    return " ".join([f"{entry.name} ({entry.source})", *listed])
+
+
+def _group_lines(training: Training) -> list[str]:
+    lines = [
+        f"{group['name']}: {group['parameters']:,} parameters, lr {group['lr']:g}"
+        + f", weight decay {group['weight_decay'] or 0:g}" * (group["weight_decay"] is not None)
+        for group in groups_of(training)
+    ]
+    if len(lines) > MOST_GROUPS_SHOWN:
+        lines[MOST_GROUPS_SHOWN - 1 :] = [f"and {len(lines) - MOST_GROUPS_SHOWN + 1} more groups"]
+    return lines
+
+
+def _length(training: Training) -> str:
+    order, progress = training.order, training.progress
+    left = (training.total_steps - progress.step) / order.steps_per_epoch
+    epochs = counted(round(progress.rows_seen / order.rows + left, 2), "epoch")
+    each = f"{counted(order.rows, 'row')} in {counted(order.steps_per_epoch, 'step')}"
+    return f"{training.total_steps:,}, which is {epochs} of {each}"
+
+
+def _batch(training: Training) -> str:
+    splitter, order = training.step.feed.splitter, training.order
+    rows, processes = min(order.batch_size, order.rows), counted(splitter.processes, "process")
+    step = f"{counted(rows, 'row')} per step"
+    if splitter.lengths is not None:
+        cap = f" of at most {splitter.max_tokens:,} tokens" if splitter.max_tokens else ""
+        return f"{step} over {processes}, in micro-batches{cap} cut by length"
+    each, rest = divmod(rows, splitter.processes * splitter.passes)
+    size = f"up to {counted(each + 1, 'row')}" if rest else counted(each, "row")
+    return f"{step} = {processes} x {counted(splitter.passes, 'micro-batch')} x {size}"
+
+
+def _evaluation(training: Training) -> str:
+    if not training.monitor:
+        return "none: the task has no validation data"
+    every = training.eval_every or training.total_steps
+    when = f"every {counted(every, 'step')}" if every < training.total_steps else "at the end"
+    best = f"{'lowest' if training.monitor.mode == 'min' else 'highest'} {training.monitor.metric}"
+    return f"{counted(training.rows['val'], 'row')} {when}; the best has the {best}"

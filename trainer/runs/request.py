@@ -1,0 +1,91 @@
+"""What a training command asks for: its config, and the run that it continues, if any."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config.compose import compose, run_keys, sweep_settings
+from trainer.config.files import read_yaml
+from trainer.config.overrides import escape
+from trainer.config.schema import Config
+from trainer.errors import CheckpointError, ConfigError, TrainerError
+from trainer.runs.folder import RunFolder
+from trainer.utils.files import user_path
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    config: Config
+    origin: Path | None  # the run or checkpoint to continue
+    config_dirs: tuple[str, ...] = ()
+    in_sweep: bool = False
+
+    @classmethod
+    def read(
+        cls, words: Sequence[str], config_dirs: Sequence[str | Path] = (), in_sweep: bool = False
+    ) -> "RunRequest":
+        keys = run_keys(words, config_dirs)
+        if not in_sweep and (unused := sweep_settings(words, config_dirs)):
+            raise ConfigError(
+                f"The experiment sets {next(iter(unused))}, which takes effect only in a sweep. "
+                "Run it with `trainer -m`, or remove that setting."
+            )
+        origin = _origin(keys["resume"], keys["run_dir"])
+        config = compose(words, config_dirs, saved_config(origin) if origin else None)
+        return cls(replace(config, **keys), origin, tuple(map(str, config_dirs)), in_sweep)
+
+
+def saved_config(run: Path) -> dict[str, Any]:
+    """The config in force in a run, or the one that a checkpoint was saved with."""
+    if RunFolder(run).config.is_file():
+        try:
+            values: Any = OmegaConf.to_container(read_yaml(RunFolder(run).config)[0])
+        except TrainerError as error:
+            raise ConfigError(f"{error} Fix it, or remove it to use the checkpoint's.") from None
+        if all(isinstance(values.get(group), dict) for group in ("task", "optim", "sched")):
+            return dict(values)
+    from trainer.checkpoint.locate import find_checkpoint
+
+    checkpoint = find_checkpoint(run, "last")
+    if "run" not in checkpoint.parts:
+        raise CheckpointError(
+            f"{checkpoint.path} was saved by a loop of your own and has no config. "
+            "Read it with CheckpointStore, or use it with init_from."
+        )
+    return dict(escape(checkpoint.read("run")["config"]))
+
+
+def config_in(folder: RunFolder) -> dict[str, Any] | None:
+    """The plain values of a run's config.yaml; `None` if it cannot be read."""
+    try:
+        values: Any = OmegaConf.to_container(read_yaml(folder.config)[0], resolve=True)
+    except (TrainerError, OmegaConfBaseException):
+        return None
+    return dict(values)
+
+
+def as_yaml(values: Mapping[str, Any]) -> str:
+    return OmegaConf.to_yaml(OmegaConf.create(escape(dict(values))))
+
+
+def _origin(resume: str | None, run_dir: str | None) -> Path | None:
+    if resume == "auto":
+        if not run_dir:
+            raise ConfigError("resume=auto needs a folder to look in. Add run_dir=...")
+        folder = RunFolder(user_path(run_dir))
+        saved = [*folder.checkpoints.glob("step-*"), *folder.checkpoints.glob(".replaced-*")]
+        return folder.path if saved else None
+    if not resume:
+        return None
+    path = user_path(resume)
+    if not path.is_dir():
+        raise CheckpointError(
+            f"resume={resume} is not a folder. Give a run's folder or one of its checkpoints, "
+            "or use run_dir=FOLDER resume=auto."
+        )
+    is_checkpoints = path.name == "checkpoints" and RunFolder(path.parent).config.is_file()
+    return path.parent if is_checkpoints else path

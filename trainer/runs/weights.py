@@ -1,0 +1,55 @@
+"""Puts a checkpoint's weights into a model, or says how they do not fit."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from trainer.checkpoint.locate import find_checkpoint
+from trainer.checkpoint.weights import final_weights
+from trainer.errors import CheckpointError
+from trainer.task import Task
+from trainer.utils.console import log
+
+
+def load_exactly(task: Task, model: nn.Module, weights: Mapping[str, Tensor], advice: str) -> None:
+    wanted = task.weights_to_save(model)
+    faults = [f"it lacks {name}" for name in wanted if name not in weights]
+    faults += [f"the model has no {name}" for name in weights if name not in wanted]
+    faults += [
+        f"{name} is {list(weights[name].shape)} there and {list(wanted[name].shape)} here"
+        for name in _reshaped(wanted, weights)
+    ]
+    if faults:
+        more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
+        raise CheckpointError(f"The checkpoint is of another model: {faults[0]}{more}. {advice}")
+    model.load_state_dict(weights, strict=False)
+
+
+def start_from(run: str, task: Task, model: nn.Module) -> None:
+    """`init_from`: takes the weights that fit, and names those that do not."""
+    checkpoint = find_checkpoint(run, None)
+    assets = checkpoint.read("assets") if "assets" in checkpoint.parts else {}
+    weights = task.inherit(model, final_weights(checkpoint), assets)
+    own = model.state_dict()
+    reshaped = _reshaped(own, weights)
+    fitting = {
+        name: value for name, value in weights.items() if name in own and name not in reshaped
+    }
+    if not fitting:
+        raise CheckpointError(
+            f"No tensor of {checkpoint.path} fits this model, by name and shape. "
+            "Use the model settings of that run's config.yaml, or remove init_from."
+        )
+    model.load_state_dict(fitting, strict=False)
+    log.info("Starting from %d tensors of %s.", len(fitting), checkpoint.path)
+    fresh = [name for name in task.weights_to_save(model) if name not in fitting]
+    unused = [name for name in weights if name not in own]
+    for names, fate in ((fresh, "start afresh"), (unused, "of that run are not used")):
+        if names:
+            listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
+            log.warning("init_from: %d tensors %s: %s", len(names), fate, listed)
+
+
+def _reshaped(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> list[str]:
+    both = [name for name in own if isinstance(own[name], Tensor) and name in saved]
+    return [name for name in both if own[name].shape != saved[name].shape]

@@ -1,0 +1,93 @@
+"""One of the processes of `parallel.nproc`. It gets its job, and reports, through a folder."""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+JOB = "job"
+RUN_FOLDER = "run-folder"
+SECONDS_BETWEEN_LOOKS = 0.2
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception on its way to the launcher, which may not be able to rebuild it."""
+
+    time: float
+    traceback: str
+    described: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        pickled = b""
+        with suppress(Exception):
+            pickled = pickle.dumps(error)
+        return cls(time.time(), "".join(traceback.format_exception(error)), repr(error), pickled)
+
+    def rebuilt(self) -> BaseException:
+        with suppress(Exception):
+            error: BaseException = pickle.loads(self.pickled)
+            return error
+        return RuntimeError(self.described)
+
+
+def post(mailbox: Path, name: str, value: Any) -> None:
+    staged = mailbox / f"{name}.partial"
+    staged.write_bytes(pickle.dumps(value))
+    staged.replace(mailbox / name)
+
+
+def collect(mailbox: Path, name: str) -> Any:
+    """What was posted under `name`, or `None`. The folder is private to the launcher's user."""
+    return pickle.loads((mailbox / name).read_bytes()) if (mailbox / name).exists() else None
+
+
+def main() -> None:
+    mailbox, launcher, rank = Path(sys.argv[1]), int(sys.argv[2]), os.environ["RANK"]
+    threading.Thread(target=_end_with, args=(launcher, mailbox), daemon=True).start()
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning is for the launcher
+    if rank != "0":
+        warnings.simplefilter("ignore")  # the main process shows the same ones
+    try:
+        post(mailbox, rank, _train(mailbox, is_main=rank == "0"))
+    except BaseException as error:
+        post(mailbox, rank, Failure.of(error))
+        sys.stdout.flush()
+        os._exit(1)  # an orderly exit could wait for the others, which wait for this one
+
+
+def _train(mailbox: Path, is_main: bool) -> Any:
+    sys.path[:], job = collect(mailbox, JOB)
+
+    from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS
+    from trainer.runs.train import train
+    from trainer.utils.console import messages
+
+    def announce(folder: object) -> None:
+        if is_main:
+            post(mailbox, RUN_FOLDER, folder)
+
+    with messages(quiet=not is_main):
+        request, started, task, registered = pickle.loads(job)
+        for registry in (OPTIMIZERS, SCHEDULERS, TASKS):
+            registry.local |= registered[registry.kind]
+        return train(request, started, task, announce)
+
+
+def _end_with(launcher: int, mailbox: Path) -> None:
+    """A launcher that is killed cannot end its processes, so each watches for that."""
+    while os.getppid() == launcher:
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+    shutil.rmtree(mailbox, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)  # the group is this process and its loaders

@@ -1,0 +1,155 @@
+"""Scores a model on every validation row exactly once, and decides which score is better."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.config.schema import DIRECTIONS
+from trainer.data.loader import BatchLoader, MicroBatch, RankBatch
+from trainer.data.microbatches import Rows
+from trainer.errors import ConfigError, DataError, did_you_mean
+from trainer.parallel.engine import Engine
+from trainer.training.precision import Precision
+from trainer.utils.console import progress
+from trainer.utils.seeding import derive, seed_everything
+
+PREFIX = "val/"
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """The metric that picks the best checkpoint, and drives plateau and early stopping."""
+
+    metric: str
+    mode: str
+
+    @classmethod
+    def of(cls, metric: str, mode: str | None, available: list[str]) -> "Monitor":
+        name = metric.removeprefix(PREFIX)
+        if name not in available:
+            raise ConfigError(
+                f"eval.monitor={metric} is not one of this task's metrics."
+                f"{did_you_mean(name, available, PREFIX)} "
+                f"It has: {', '.join(PREFIX + each for each in available)}."
+            )
+        if not (mode := mode or DIRECTIONS.get(name)):
+            raise ConfigError(f"Is a higher {metric} better? Add eval.mode=max, or eval.mode=min.")
+        return cls(PREFIX + name, mode)
+
+    def improves(self, value: float, best: float | None) -> bool:
+        if not math.isfinite(value):
+            return False
+        return best is None or (value < best if self.mode == "min" else value > best)
+
+
+@dataclass(frozen=True)
+class _Scored:
+    rows: Rows
+    weight: float
+    loss: Tensor
+    outputs: Mapping[str, Tensor]
+
+
+@dataclass
+class Evaluator:
+    engine: Engine
+    feed: BatchLoader
+    precision: Precision
+    batch_size: int
+
+    def __call__(self, interrupted: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
+        """The metrics, the same in every process; `None` if it was `interrupted`."""
+        return self._score(np.arange(len(self.feed)), interrupted)
+
+    def metric_names(self) -> list[str]:
+        names = self.engine.task.metric_names()
+        if names is None:
+            sample = np.arange(min(len(self.feed), self.batch_size))
+            names = [key.removeprefix(PREFIX) for key in self._score(sample, lambda: False) or {}]
+        return list(dict.fromkeys(["loss", *names]))
+
+    def _score(self, rows: Rows, interrupted: Callable[[], bool]) -> dict[str, float] | None:
+        if self.feed.splitter.lengths is not None:
+            rows = rows[np.argsort(-self.feed.splitter.lengths[rows], kind="stable")]
+        batches = [rows[i : i + self.batch_size] for i in range(0, len(rows), self.batch_size)]
+        scored: list[_Scored] = []
+        with (
+            torch.no_grad(),
+            _in_eval_mode(self.engine.model),
+            self.engine.evaluating(),
+            closing(self.feed.load(enumerate(batches))) as shares,
+            progress("Evaluating", len(rows)) as advance,
+        ):
+            for share in shares:
+                if interrupted():
+                    return None
+                scored += self._score_share(share)
+                advance(share.rows)
+        on_cpu = [_Scored(s.rows, s.weight, s.loss.cpu(), s.outputs) for s in scored]
+        return self._metrics([each for own in self.engine.world.gather(on_cpu) for each in own])
+
+    def _score_share(self, share: RankBatch) -> list[_Scored]:
+        world = self.engine.world
+        fillers = self.engine.least_passes(share.most_passes, False) - len(share.micro_batches)
+        seed_everything(derive(self.feed.seed, "evaluate", share.number, world.rank), world.device)
+        scored = [self._score_batch(each) for each in share.micro_batches]
+        for _ in range(fillers):
+            self._score_batch(self.feed.filler)
+        return scored
+
+    def _score_batch(self, each: MicroBatch) -> _Scored:
+        with self.precision.autocast():
+            match self.engine.evaluate(each.batch):
+                case (Tensor() as loss, Mapping() as outputs) if loss.numel() == 1:
+                    pass
+                case _:
+                    raise ConfigError(
+                        "The task's evaluate must return a pair: the mean loss as one number in a "
+                        "tensor, and a dict of tensors."
+                    )
+        for key, value in outputs.items():
+            if not isinstance(value, Tensor) or value.shape[:1] != (len(each.rows),):
+                raise ConfigError(
+                    f"The task's evaluate must give a tensor entry per row in {key!r}."
+                )
+        # Copies, because a view would keep the whole of a batch's activations alive.
+        kept = {key: value.to("cpu", _wide(value), copy=True) for key, value in outputs.items()}
+        return _Scored(each.rows, each.weight, loss, kept)
+
+    def _metrics(self, scored: list[_Scored]) -> dict[str, float]:
+        if not (weight := math.fsum(each.weight for each in scored)):
+            raise DataError("Every validation row has weight 0, so there is no loss to report.")
+        loss = sum(float(each.loss) * each.weight for each in scored if each.weight) / weight
+        order = np.concatenate([each.rows for each in scored]).argsort()
+        outputs = {
+            key: torch.cat([each.outputs[key] for each in scored])[order]
+            for key in scored[0].outputs
+        }
+        own: Any = self.engine.task.metrics(loss, outputs)
+        if not isinstance(own, Mapping) or any(np.ndim(value) for value in own.values()):
+            raise ConfigError("The task's metrics must return a dict with one number per name.")
+        metrics = {"loss": loss, **own}
+        return {PREFIX + key.removeprefix(PREFIX): float(value) for key, value in metrics.items()}
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    """NumPy and scikit-learn cannot read half precision."""
+    return torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
+
+
+@contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train()
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,126 @@
+"""Progress on stderr: a live bar on a terminal, plain lines anywhere else."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from trainer.utils.formatting import visible
+
+log = logging.getLogger("trainer")
+
+
+class _Stderr(Console):
+    """Carries on when nobody reads, as after Ctrl-C on `trainer | tee`, so that the run saves."""
+
+    def on_broken_pipe(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+    def _check_buffer(self) -> None:
+        try:
+            super()._check_buffer()
+        except OSError:  # the terminal has hung up
+            self.on_broken_pipe()
+
+
+# Users' text is never read as markup, and lines are left whole so that commands can be pasted.
+console = _Stderr(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+SECONDS_BETWEEN_PLAIN_LINES = 10
+
+
+@contextmanager
+def progress(what: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Shows the progress of a side job. Yields a function to call with each amount done."""
+    if console.is_terminal and log.isEnabledFor(logging.INFO):
+        label = TextColumn("{task.description}", markup=False)
+        columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+            job = bar.add_task(what, total=total)
+            yield lambda amount: bar.advance(job, amount)
+        return
+
+    done, last_line = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last_line
+        done += amount
+        if time.monotonic() - last_line >= SECONDS_BETWEEN_PLAIN_LINES:
+            last_line = time.monotonic()
+            log.info("%s: %s", what, f"{done / total:.0%}" if total else f"{done:,}")
+
+    yield advance
+
+
+class Messages(logging.Handler):
+    """Shows the trainer's log on stderr, and copies it to train.log once there is one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self._file: Path | None = None
+        self._unwritten: list[str] = []
+
+    def copy_to(self, file: Path) -> None:
+        self._file = file
+
+    def forget(self) -> None:
+        """Keeps what has been said so far out of the next train.log."""
+        self._unwritten.clear()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.INFO:
+            warning = record.levelno == logging.WARNING
+            show("Warning: " * warning + record.getMessage(), "yellow" if warning else None)
+        self._unwritten.append(self.format(record) + "\n")
+        if self._file:
+            lines, self._unwritten = self._unwritten, []
+            with suppress(OSError), self._file.open("ab") as file:
+                file.write("".join(lines).encode(errors="backslashreplace"))
+
+
+@contextmanager
+def messages(quiet: bool = False) -> Iterator[Messages]:
+    """Shows the log while a command runs. All but the main process of a run are `quiet`."""
+    earlier = log.handlers, log.level, log.propagate
+    shown = next((each for each in log.handlers if isinstance(each, Messages)), None)
+    handler = Messages()
+    handler._unwritten = shown._unwritten if shown else []
+    log.handlers = [handler, *(each for each in log.handlers if each is not shown)]
+    log.propagate = False
+    log.setLevel(logging.ERROR if quiet else logging.DEBUG)
+    try:
+        yield handler
+    finally:
+        log.handlers, level, log.propagate = earlier
+        log.setLevel(level)
+
+
+@contextmanager
+def logging_from(level: int) -> Iterator[None]:
+    """Leaves out the messages below `level` for a while."""
+    earlier = log.level
+    log.setLevel(max(level, earlier))
+    try:
+        yield
+    finally:
+        log.setLevel(earlier)
+
+
+def show(text: str, style: str | None = None) -> None:
+    """Prints to stderr."""
+    console.print(visible(text), style=style)
+
+
+def print_result(text: str) -> None:
+    """Prints to stdout, whatever characters its encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if not "±".encode(encoding, "ignore"):
+        text = text.replace("±", "~")
+    print(visible(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -1,0 +1,68 @@
+"""Paths as users type them, and writing that a crash cannot leave half done."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trainer.errors import ConfigError, TrainingFailed
+
+LONGEST_NAME = 255  # bytes, on the common file systems
+
+
+def user_path(text: str | Path) -> Path:
+    """Expands ~ as a shell does: a name that only starts with one stays as it is."""
+    path = Path(os.path.expanduser(text))  # noqa: PTH111
+    if any(len(os.fsencode(part)) > LONGEST_NAME for part in path.parts):
+        raise ConfigError(f"A name in {text} is longer than {LONGEST_NAME} bytes. Shorten it.")
+    return path
+
+
+@contextmanager
+def staged_write(target: Path, folder: bool = False) -> Iterator[Path]:
+    """Yields a hidden path to write to, which replaces `target` once it is whole and on the disk.
+
+    With `folder`, the path is an empty folder, and `target` must be missing or empty.
+    """
+    # A folder may be large, so it has a fixed name under which the next try finds what a kill left.
+    suffix = ".partial" if folder else f".{os.getpid()}.partial"
+    staging = target.with_name(f".{target.name}{suffix}")
+    try:
+        if folder:
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+        yield staging
+        for path in staging.rglob("*") if folder else [staging]:
+            sync(path)
+        staging.replace(target)
+    finally:
+        if folder:
+            shutil.rmtree(staging, ignore_errors=True)
+        else:
+            staging.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder.
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Explains a failure to write to a run's folder."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise TrainingFailed(
+            f"Could not write to {folder}: {error.strerror or error}. Its checkpoints are whole. "
+            "Free some disk space or fix the folder's permissions, then resume."
+        ) from None

@@ -1,0 +1,33 @@
+"""The signals that stop a run, and handling them for a while."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
+]
+# Under nohup, SIGHUP is ignored and must stay so.
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+    STOP_SIGNALS.append(signal.SIGHUP)
+
+Handler = Callable[[int, Any], None] | signal.Handlers
+
+
+def handle_stop_signals(handler: Handler) -> dict[int, Any]:
+    """Sets their handler, and returns the earlier ones. Only the main thread can do so."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    return {number: signal.signal(number, handler) for number in STOP_SIGNALS}
+
+
+@contextmanager
+def stop_signals_handled_by(handler: Handler) -> Iterator[None]:
+    earlier = handle_stop_signals(handler)
+    try:
+        yield
+    finally:
+        for number, old in earlier.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)

@@ -1,0 +1,77 @@
+"""Every use of torch's private names, so that a new version of torch has one file to check."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+BatchNorm = _BatchNorm
+
+foreach_add_ = torch._foreach_add_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+# The operator behind Tensor.item().
+ITEM = torch.ops.aten._local_scalar_dense.default
+
+BYTES_PER_BROADCAST = 250 << 20
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether it is a DTensor, told without the slow import of that class."""
+    return hasattr(tensor, "to_local")
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's part of a sharded tensor, and any other tensor as it is."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def unsharded(tensor: Any) -> Tensor:
+    """Gathers a sharded tensor, which every rank must then do too."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def is_collective(operator: Any) -> bool:
+    return bool(operator.name().startswith(("_c10d_functional::all_", "_c10d_functional::reduce_")))
+
+
+def broadcast_from_rank_0(tensors: list[Tensor]) -> None:
+    everyone = dist.distributed_c10d._get_default_group()
+    dist._broadcast_coalesced(everyone, tensors, BYTES_PER_BROADCAST, 0)
+
+
+def has_exchanged_all_gradients(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values themselves, so that changing them changes the tensor."""
+    return tensor._values()
+
+
+def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def stop_workers(loader_iterator: Any, kill: bool = False) -> None:
+    """Ends a DataLoader's workers. With `kill`, it does not wait for the batches in hand."""
+    if kill:
+        torch._C._remove_worker_pids(id(loader_iterator))
+        loader_iterator._worker_pids_set = False
+        for worker in loader_iterator._workers:
+            worker.kill()
+    loader_iterator._shutdown_workers()
