@@ -32,7 +32,6 @@ class Role(Flag):
     EXECUTION = auto()  # It says how the run is carried out, and not what it computes.
     SAME_JOB = auto()  # A sweep's job stays the same job, made longer or split in another way.
     FIXED = auto()  # It has had its effect at the start, so a change is refused.
-    KEPT_ACROSS_OPTIONS = auto()  # It stays when another option of its group is picked.
 
     # Which commands read one of the trainer's settings after training.
     READ_BY_EVAL = auto()

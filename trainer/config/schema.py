@@ -1,12 +1,14 @@
-"""The config as frozen, checked values. Everything below the command line reads these."""
+"""Every setting of the trainer: its type, its range and its role, as frozen, checked values."""
 
 import dataclasses
 import re
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, Literal
 
+from trainer.config.roles import Role, marks_in, roles_in
 from trainer.errors import ConfigError, did_you_mean
 from trainer.utils.validation import Count, NotNegative, Positive, Rule, Whole, coerce
 
@@ -37,21 +39,30 @@ Seed = Annotated[int, Rule("a whole number from 0 to 2^32 - 1", lambda value: 0 
 Device = Annotated[str, Rule("auto, cpu, mps, cuda or cuda:N", _is_device)]
 Tracker = Literal["tensorboard", "mlflow"]
 
-# These say where one process ends, and nothing about the run. A resume does not inherit them.
-OF_THE_LAUNCH = ("train.stop_after", "train.time_limit")
+
+class OnlyWith(tuple[str, ...]):
+    """The options of its group under which a setting takes effect."""
+
+
+class Alternatives(tuple[str, ...]):
+    """Two keys of a section that say one thing. Giving one unsets what earlier layers gave."""
+
+
+class KeptKeys(tuple[str, ...]):
+    """The keys of a free-form group that stay when another of its options is picked."""
 
 
 @dataclass(frozen=True)
 class Train:
-    steps: Count | None
-    epochs: Positive | None
+    steps: Annotated[Count | None, Role.SAME_JOB]
+    epochs: Annotated[Positive | None, Role.SAME_JOB]
     batch_size: Count
     clip_norm: Positive | None
-    stop_after: Count | None
-    time_limit: Duration | None
-    workers: Whole
+    stop_after: Annotated[Count | None, Role.LAUNCH_ONLY]
+    time_limit: Annotated[Duration | None, Role.LAUNCH_ONLY]
+    workers: Annotated[Whole, Role.EXECUTION, Role.READ_BY_EVAL]
     ema: Decay | None
-    max_skipped: Count
+    max_skipped: Annotated[Count, Role.SAME_JOB]
 
     def __post_init__(self) -> None:
         if self.steps is None and self.epochs is None:
@@ -61,10 +72,10 @@ class Train:
 @dataclass(frozen=True)
 class Eval:
     every: Count | Literal["auto", "epoch"] | None
-    patience: Count | None
+    patience: Annotated[Count | None, Role.SAME_JOB]
     monitor: str | None
     mode: Literal["min", "max"] | None
-    batch_size: Count | None
+    batch_size: Annotated[Count | None, Role.READ_BY_EVAL]
 
     def __post_init__(self) -> None:
         if self.patience and self.every is None:
@@ -86,68 +97,108 @@ class Log:
 @dataclass(frozen=True)
 class Amp:
     name: Literal["fp32", "bf16", "fp16", "auto"]
-    init_scale: Positive = 65536.0
-    growth_interval: Count = 2000
+    init_scale: Annotated[Positive, OnlyWith(["fp16"])] = 65536.0
+    growth_interval: Annotated[Count, OnlyWith(["fp16"])] = 2000
 
 
 @dataclass(frozen=True)
 class Parallel:
     name: Literal["auto", "single", "ddp", "fsdp", "dp"]
-    nproc: Count | None = None
-    find_unused: bool = False
-    per_block: bool = True
+    nproc: Annotated[Count | None, OnlyWith(["ddp", "fsdp", "auto"])] = None
+    find_unused: Annotated[bool, OnlyWith(["ddp", "auto"])] = False
+    per_block: Annotated[bool, OnlyWith(["fsdp"])] = True
 
 
 @dataclass(frozen=True)
 class Accum:
     name: Literal["auto", "none", "fixed"]
-    steps: Count = 1
-    max_tokens: Count | None = None
-    pass_cost: NotNegative | None = None
+    steps: Annotated[Count, OnlyWith(["fixed"])] = 1
+    max_tokens: Annotated[Count | None, OnlyWith(["auto"])] = None
+    pass_cost: Annotated[NotNegative | None, OnlyWith(["auto"])] = None
+
+
+# The keys of these groups go to a constructor, which checks them.
+Arguments = dict[str, Any]
+_WARMUP = ("warmup_proportion", "num_warmup_steps")
+_READ_AFTER_TRAINING = Role.READ_BY_EVAL | Role.READ_BY_PREDICT | Role.READ_BY_EXPORT
 
 
 @dataclass(frozen=True)
 class Config:
-    seed: Seed
-    device: Device
-    compile: bool
-    run_dir: str | None
-    resume: str | None
-    init_from: str | None
-    task: dict[str, Any]
-    optim: dict[str, Any]
-    sched: dict[str, Any]
-    amp: Amp
-    parallel: Parallel
-    accum: Accum
-    train: Train
+    """The roles of a section apply to each of its keys."""
+
+    seed: Annotated[Seed, Role.FIXED, Role.READ_BY_PREDICT]
+    device: Annotated[Device, Role.EXECUTION, _READ_AFTER_TRAINING]
+    compile: Annotated[bool, Role.SAME_JOB]
+    run_dir: Annotated[str | None, Role.NAME]
+    resume: Annotated[str | None, Role.NAME]
+    init_from: Annotated[str | None, Role.PATH, Role.FIXED]
+    task: Annotated[Arguments, _READ_AFTER_TRAINING]
+    optim: Annotated[Arguments, KeptKeys(["no_decay", "freeze", "layer_decay", "groups"])]
+    sched: Annotated[Arguments, KeptKeys(_WARMUP), Alternatives(_WARMUP)]
+    amp: Annotated[Amp, Role.READ_BY_EVAL, Role.READ_BY_PREDICT]
+    parallel: Annotated[Parallel, Role.EXECUTION, KeptKeys(["nproc", "find_unused"])]
+    accum: Annotated[Accum, Role.SAME_JOB, Role.READ_BY_EVAL]
+    train: Annotated[Train, Alternatives(["steps", "epochs"])]
     eval: Eval
-    checkpoint: Saving
-    log: Log
+    checkpoint: Annotated[Saving, Role.EXECUTION]
+    log: Annotated[Log, Role.EXECUTION]
     callbacks: dict[str, Any]
 
     def saved(self) -> dict[str, Any]:
         """The plain values for config.yaml, which holds no path to its own folder."""
         values = dataclasses.asdict(self)
         del values["run_dir"], values["resume"]
-        for key, options in _ONLY_WITH.items():
-            section, name = key.split(".")
-            if values[section]["name"] not in options:
-                del values[section][name]
+        for section, name, _ in _without_effect(values):
+            del values[section][name]
         return values
 
 
-# Settings that only some options of their group read.
-_ONLY_WITH = {
-    "amp.init_scale": ("fp16",),
-    "amp.growth_interval": ("fp16",),
-    "parallel.nproc": ("ddp", "fsdp", "auto"),
-    "parallel.find_unused": ("ddp", "auto"),
-    "parallel.per_block": ("fsdp",),
-    "accum.steps": ("fixed",),
-    "accum.max_tokens": ("auto",),
-    "accum.pass_cost": ("auto",),
-}
+OF_THE_LAUNCH = ("train.stop_after", "train.time_limit")
+GROUPS = ("task", "optim", "sched", "amp", "parallel", "accum")
+NAMED_GROUPS = ("task", "optim", "sched")  # Their `name` picks a class.
+
+
+def has_role(key: str, role: Role) -> bool:
+    """Whether a dotted key, or the section that it is in, has any of these roles."""
+    annotations = _annotations()
+    keys = {key.partition(".")[0], key} & annotations.keys()
+    return any(roles_in(annotations[each]) & role for each in keys)
+
+
+def keys_with(role: Role) -> list[str]:
+    return [key for key, annotation in _annotations().items() if roles_in(annotation) & role]
+
+
+def marked_with(kind: type) -> dict[str, Any]:
+    """Each key whose annotation carries a mark of this kind, such as `OnlyWith`, with that mark."""
+    return {key: mark for key, hint in _annotations().items() for mark in marks_in(hint, kind)}
+
+
+@cache
+def _annotations(section: Any = Config, prefix: str = "") -> dict[str, Any]:
+    found = {}
+    for name, annotation in typing.get_type_hints(section, include_extras=True).items():
+        found[prefix + name] = annotation
+        if inner := _section_type(annotation):
+            found |= _annotations(inner, f"{prefix}{name}.")
+    return found
+
+
+def _section_type(annotation: Any) -> Any:
+    bare = annotation.__origin__ if typing.get_origin(annotation) is Annotated else annotation
+    return bare if dataclasses.is_dataclass(bare) else None
+
+
+def _without_effect(values: Mapping[str, Any]) -> list[tuple[str, str, OnlyWith]]:
+    """The settings among `values` that their group's option does not read."""
+    marked = [(*key.split("."), options) for key, options in marked_with(OnlyWith).items()]
+    return [
+        (section, name, options)
+        for section, name, options in marked
+        if name in values[section] and values[section]["name"] not in options
+    ]
+
 
 # Where users of other frameworks look for a setting first.
 _MEANT = {
@@ -168,13 +219,11 @@ _MEANT = {
 def read_config(values: Mapping[str, Any]) -> Config:
     """Checks every key, type and range that needs no task, optimizer or scheduler."""
     config: Config = _read(Config, values, "", list(flatten(values)))
-    for key, options in _ONLY_WITH.items():
-        section, name = key.split(".")
-        if name in values[section] and values[section]["name"] not in options:
-            raise ConfigError(
-                f"{key} has no effect with {section}={values[section]['name']}. "
-                f"Add {section}={options[0]}, or remove it."
-            )
+    for section, name, options in _without_effect(values):
+        raise ConfigError(
+            f"{section}.{name} has no effect with {section}={values[section]['name']}. "
+            f"Add {section}={options[0]}, or remove it."
+        )
     return config
 
 
@@ -198,8 +247,8 @@ def _read(section: Any, values: Any, prefix: str, given: list[str]) -> Any:
     for key, value in values.items():
         if key not in types:
             raise ConfigError(_unknown(prefix, str(key), value, list(types), given))
-        if dataclasses.is_dataclass(types[key]):
-            checked[key] = _read(types[key], value, f"{prefix}{key}.", given)
+        if inner := _section_type(types[key]):
+            checked[key] = _read(inner, value, f"{prefix}{key}.", given)
         elif prefix + key == "log.to" and not isinstance(value, list):
             checked[key] = coerce([] if value is None else [value], types[key], prefix + key)
         else:

@@ -13,7 +13,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from trainer.config.schema import OF_THE_LAUNCH, flatten
+from trainer.config.roles import Role
+from trainer.config.schema import flatten, has_role
 from trainer.data.cache import cache_root
 from trainer.errors import ConfigError
 from trainer.loggers.base import Logger, Record, Start
@@ -35,7 +36,9 @@ class MLflow(Logger):
                 )
 
     def __init__(self, start: Start) -> None:
-        settings = {k: v for k, v in flatten(start.config).items() if k not in OF_THE_LAUNCH}
+        settings = {
+            k: v for k, v in flatten(start.config).items() if not has_role(k, Role.LAUNCH_ONLY)
+        }
         self._is_down = False
         self._uploader = subprocess.Popen(
             # With -P, this very file cannot take the place of the mlflow package.

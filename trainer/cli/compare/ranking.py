@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.cli.compare.runs import ComparedRun, Score
-from trainer.config.schema import DIRECTIONS, OF_THE_LAUNCH
+from trainer.config.roles import Role
+from trainer.config.schema import DIRECTIONS, has_role
 from trainer.errors import ConfigError, did_you_mean
 
 
@@ -46,12 +47,8 @@ class Ranking:
             failed = statistics.fmean(run.status == "failed" for run in group.runs)
             return not values, failed, sign * statistics.fmean(values or [0])
 
-        keys = dict.fromkeys(key for run in runs for key in run.settings)
-        differing = [
-            key
-            for key in keys
-            if key not in OF_THE_LAUNCH and len({_text(run.settings.get(key)) for run in runs}) > 1
-        ]
+        keys = dict.fromkeys(key for run in runs for key in _lasting(run.settings))
+        differing = [key for key in keys if len({_text(run.settings.get(key)) for run in runs}) > 1]
         return cls(metric, mode, sorted(groups, key=place), differing)
 
     @property
@@ -103,12 +100,16 @@ def _by_seed(runs: list[ComparedRun]) -> list[list[ComparedRun]]:
     groups: dict[tuple[str, int], list[ComparedRun]] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for run in runs:
-        ignored = ("seed", *OF_THE_LAUNCH)
-        rest = _text({k: v for k, v in run.settings.items() if k not in ignored and v is not None})
+        settings = _lasting(run.settings)
+        rest = _text({k: v for k, v in settings.items() if k != "seed" and v is not None})
         # A repeat with the same seed is no new sample, and would make the spread look small.
         seen[key := (rest, _text(run.settings.get("seed")))] += 1
         groups.setdefault((rest, seen[key]), []).append(run)
     return list(groups.values())
+
+
+def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not has_role(key, Role.LAUNCH_ONLY)}
 
 
 def _name_key(key: str) -> str:

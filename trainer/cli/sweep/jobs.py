@@ -13,7 +13,8 @@ from typing import Any
 
 from trainer.config.compose import run_keys
 from trainer.config.overrides import Override, escape
-from trainer.config.schema import OF_THE_LAUNCH, flatten
+from trainer.config.roles import Role
+from trainer.config.schema import flatten, has_role
 from trainer.config.sweeps import Point, SweepWords
 from trainer.data.cache import digest
 from trainer.errors import ConfigError, TrainerError
@@ -24,12 +25,6 @@ from trainer.utils.files import writing_to
 
 LONGEST_VALUE, LONGEST_NAME = 40, 100
 ORIGINS = ".origins"  # in the sweep's folder: what each job forked from, which its config omits
-
-# A job that differs only in these is the same job, made longer or run in another way.
-_MAY_CHANGE = (
-    *("train.steps", "train.epochs", "train.workers", "train.max_skipped", "eval.patience"),
-    *("device", "compile", "parallel.", "accum.", "log.", "checkpoint."),
-)
 
 
 @dataclass(frozen=True)
@@ -115,7 +110,7 @@ class Jobs:
         for name in (base + f"_v{n}" * (n > 1) for n in itertools.count(1)):
             old = self._earlier.get(name, new)
             others = [k for k in old | new if old.get(k) != new.get(k)]
-            others = [key for key in others if not key.startswith(_MAY_CHANGE)]
+            others = [key for key in others if not has_role(key, Role.EXECUTION | Role.SAME_JOB)]
             if not others and name.casefold() not in self._taken:
                 break
             if others and frozenset(point.items()) not in self._known:
@@ -188,4 +183,6 @@ def _identity_in(job: Path) -> dict[str, Any]:
 
 def _identity(config: Mapping[str, Any]) -> dict[str, Any]:
     flat = flatten(json.loads(json.dumps(config, default=str)))
-    return {key: v for key, v in flat.items() if v is not None and key not in OF_THE_LAUNCH}
+    return {
+        key: v for key, v in flat.items() if v is not None and not has_role(key, Role.LAUNCH_ONLY)
+    }
