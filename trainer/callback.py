@@ -1,14 +1,17 @@
 """Hooks for the user's own code."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-from torch.optim import Optimizer
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
 
-from trainer.training.progress import Progress, loggable
+    from trainer.training.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Run:
 
     def log(self, values: Mapping[str, float]) -> None:
         """Adds values to the next training record, or in `on_evaluate` to that evaluation's."""
-        self._progress.window.logged |= loggable(values)
+        self._progress.log(values)
 
     def stop(self) -> None:
         """Ends the run after this step, as early stopping does."""
@@ -38,7 +41,7 @@ class Run:
 class Callback:
     """Override the hooks that you need, and name the class in `callbacks.NAME._target_`.
 
-    Hooks run in every process, between steps. Whatever a callback must remember across a resume
+    Hooks run on every rank, between steps. Whatever a callback must remember across a resume
     goes in `state_dict`.
     """
 

@@ -7,6 +7,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from importlib.resources import files
 from typing import Any
 
 from trainer.errors import ConfigError, did_you_mean
@@ -51,7 +52,7 @@ class Registry:
         if pinned != LOCAL:
             bare = self.aliases.get(bare, bare).rpartition(":")[2]
         for source in [pinned] if pinned else self.sources:
-            if source == LOCAL and bare in self.local:  # spares the search for entry points
+            if source == LOCAL and bare in self.local:  # This spares a search for entry points.
                 return Entry(bare, source, _load(self.local[bare]))
             if bare in (found := self._contents(source)):
                 return Entry(bare, source, _load(found[bare]))
@@ -63,7 +64,7 @@ class Registry:
             for name, target in sorted(self._contents(source).items()):
                 try:
                     loaded = _load(target)
-                except (ImportError, ConfigError) as error:  # one broken plugin hides no others
+                except (ImportError, ConfigError) as error:  # One broken plugin hides no others.
                     warnings.warn(f"The {self.kind} {name!r} fails to load: {error}", stacklevel=2)
                 else:
                     yield Entry(name, source, loaded)
@@ -181,18 +182,18 @@ SCHEDULERS = Registry(
     },
 )
 
+# A shipped task is conf/task/NAME.yaml and the TASK of trainer/tasks/NAME.py.
+_TASK_FILES = sorted(each.name for each in files("trainer.conf").joinpath("task").iterdir())
+SHIPPED_TASKS = [name.removesuffix(".yaml") for name in _TASK_FILES if name != "custom.yaml"]
+
 TASKS = Registry(
     "task",
     libraries={},
     belongs=lambda name, value: False,
-    local={
-        "causal_lm": "trainer.tasks.causal_lm.CausalLM",
-        "char_lm": "trainer.tasks.char_lm.CharLM",
-        "classify": "trainer.tasks.classify.Classify",
-        "seq2seq": "trainer.tasks.seq2seq.Seq2Seq",
-        "supervised": "trainer.tasks.supervised.Supervised",
-    },
+    local={name: f"trainer.tasks.{name}.TASK" for name in SHIPPED_TASKS},
 )
+
+REGISTRIES = (OPTIMIZERS, SCHEDULERS, TASKS)
 
 register_optimizer = OPTIMIZERS.register
 register_scheduler = SCHEDULERS.register

@@ -15,8 +15,8 @@ from rich.cells import cell_len
 import trainer
 from tests import toys
 from trainer.cli import execute
+from trainer.config.yaml_files import as_yaml
 from trainer.runs.folder import RunFolder, Summary
-from trainer.runs.request import as_yaml
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 

@@ -18,7 +18,7 @@ from tests import toys
 from trainer.cli import execute
 from trainer.cli.sweep.jobs import folder_name
 from trainer.config.axes import Axis
-from trainer.config.files import ConfigFiles
+from trainer.config.hydra_adapter import ConfigFiles
 from trainer.config.overrides import Override
 
 pytestmark = pytest.mark.usefixtures("in_tmp")

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from trainer.config.compose import compose
 from trainer.config.overrides import Override
+from trainer.config.yaml_files import as_yaml
 from trainer.errors import TrainerError
-from trainer.runs.request import RunRequest, as_yaml, saved_config
+from trainer.runs.request import RunRequest, saved_config
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 

@@ -14,7 +14,7 @@ from hydra.core.object_type import ObjectType
 
 from trainer.cli.parsers import COMMANDS, parser_for
 from trainer.config.compose import compose_values
-from trainer.config.files import ConfigFiles
+from trainer.config.hydra_adapter import ConfigFiles
 from trainer.config.schema import flatten
 from trainer.config.sweeps import SweepWords
 from trainer.errors import ConfigError, TrainerError

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,24 +11,24 @@ import numpy as np
 from trainer.cli.plots import picture, text_chart
 from trainer.config.schema import Config, Parallel
 from trainer.errors import ConfigError, TrainingFailed
+from trainer.parallel.device import choose_device
 from trainer.parallel.world import World
 from trainer.runs.build import build, calibrate
 from trainer.runs.recipes import Recipes, read_optimizer
 from trainer.runs.request import RunRequest
-from trainer.training.precision import choose_device
 from trainer.training.state import Training
 from trainer.utils.console import console, log, progress, show
 from trainer.utils.validation import parameters_of
 
 FEWEST_POINTS = 10
-NON_FINITE_IN_A_ROW = 3  # one may be down to a bad row
+NON_FINITE_IN_A_ROW = 3  # One may be down to a bad row.
 # The lowest point itself wanders along a flat valley, tenfold between seeds. Its edge does not.
 MOST_OF_THE_FALL = 0.9
-SAFETY_FACTOR = 2  # a step's loss is owed to the lower rates before it
+SAFETY_FACTOR = 2  # A step's loss is owed to the lower rates before it.
 
 
 @dataclass(frozen=True)
-class Curve:
+class LossCurve:
     rates: list[float]
     losses: list[float]
 
@@ -99,7 +98,7 @@ def _for_the_test(config: Config, rates: list[float]) -> Config:
     if "lr" not in parameters_of(entry.target) and "lr" not in config.optim:
         raise ConfigError(f"{entry.name} takes no lr, so there is none to find.")
     accum, processes = config.accum, config.parallel.nproc or 1
-    if processes > 1 and accum.name != "auto":  # micro-batches as small as the run's
+    if processes > 1 and accum.name != "auto":  # The micro-batches stay as small as the run's.
         accum = replace(accum, name="fixed", steps=accum.steps * processes)
     return replace(
         config,
@@ -111,20 +110,20 @@ def _for_the_test(config: Config, rates: list[float]) -> Config:
     )
 
 
-def _measure(training: Training, rates: list[float]) -> Curve:
-    step, curve, misses = training.step, Curve([], []), 0
+def _measure(training: Training, rates: list[float]) -> LossCurve:
+    curve, misses = LossCurve([], []), 0
     following = _groups_that_follow(training, rates[0])
-    batches = enumerate(islice(training.order.batches(0), len(rates)), start=1)
-    with closing(step.feed.load(batches)) as shares, progress("Trying rates", len(rates)) as done:
-        for rate, share in zip(rates, shares, strict=True):
+    batches = enumerate(islice(training.sampler.batches(0), len(rates)), start=1)
+    with training.stepper.steps(batches) as steps, progress("Trying rates", len(rates)) as advance:
+        for rate in rates:
             for n, factor in following.items():
-                step.optimizer.param_groups[n]["lr"] = rate * factor
-            outcome = step(share)
-            done(1)
-            misses = 0 if math.isfinite(outcome.loss) else misses + 1
-            if outcome.weight and not misses:
+                training.optimizer.param_groups[n]["lr"] = rate * factor
+            _, result = next(steps)
+            advance(1)
+            misses = 0 if math.isfinite(result.loss) else misses + 1
+            if result.weight and not misses:
                 curve.rates.append(rate)
-                curve.losses.append(outcome.loss)
+                curve.losses.append(result.loss)
             if misses == NON_FINITE_IN_A_ROW or _has_diverged(curve.losses):
                 break
     return curve
@@ -134,7 +133,7 @@ def _groups_that_follow(training: Training, lr: float) -> dict[int, float]:
     """Each group's rate as a multiple of optim.lr. One with an lr of its own is left out."""
     config = training.config
     doubled = read_optimizer(config.optim | {"lr": 2 * lr}, config.seed).build(training.model)
-    pairs = zip(training.step.schedule.built_lrs, doubled.param_groups, strict=True)
+    pairs = zip(training.schedule.built_lrs, doubled.param_groups, strict=True)
     following = {n: own / lr for n, (own, other) in enumerate(pairs) if own != other["lr"]}
     if not following:
         raise ConfigError(
@@ -150,14 +149,14 @@ def _has_diverged(losses: list[float]) -> bool:
     return min(losses[-2:]) > start + max(abs(start), start - min(losses))
 
 
-def _range(curve: Curve) -> tuple[float, float]:
+def _range(curve: LossCurve) -> tuple[float, float]:
     """The losses worth showing: the rise at the end would otherwise flatten the rest."""
     low, start = min(curve.losses), max(curve.losses[:5])
     span = start - low if start > low else abs(low) or 1.0
     return low - 0.05 * span, start + 0.4 * span
 
 
-def _plot(path: Path, curve: Curve, suggestion: float | None) -> None:
+def _plot(path: Path, curve: LossCurve, suggestion: float | None) -> None:
     with picture(path) as figure:
         axes = figure.subplots()
         axes.plot(curve.rates, curve.losses, ".", color="C0", alpha=0.35, label="each step")

@@ -5,7 +5,7 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
-from trainer.config.files import ConfigFiles
+from trainer.config.hydra_adapter import ConfigFiles
 from trainer.errors import ConfigError
 from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS, Entry
 from trainer.schedulers.build import resolve_scheduler

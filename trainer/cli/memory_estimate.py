@@ -11,14 +11,14 @@ from trainer.training.state import Training
 
 
 def measure_memory(training: Training) -> dict[str, int | None]:
-    """Bytes by kind, over all processes of a sharded run. This spoils the optimizer's state."""
+    """Bytes by kind, over all ranks of a sharded run. This spoils the optimizer's state."""
     trained = list(training.optimizer_state.parameters.values())
     average = sum(each.numel() * max(4, each.element_size()) for each in trained)
     return {
         "weights": _size([*training.model.parameters(), *training.model.buffers()]),
         "gradients": _size(trained),
         "optimizer": _optimizer_state(training),
-        "ema": average if training.step.average else 0,
+        "ema": average if training.ema else 0,
     }
 
 
@@ -32,7 +32,7 @@ def in_units(size: float) -> str:
 
 def _optimizer_state(training: Training) -> int | None:
     """Steps one parameter of each shape, which tells the state's size without allocating it all."""
-    optimizer, state = training.step.optimizer, training.optimizer_state
+    optimizer, state = training.optimizer, training.optimizer_state
     name_of = {parameter: name for name, parameter in state.parameters.items()}
     alike: dict[Any, list[Tensor]] = defaultdict(list)
     for n, group in enumerate(optimizer.param_groups):
@@ -42,7 +42,7 @@ def _optimizer_state(training: Training) -> int | None:
         first.grad = torch.ones_like(first)
     try:
         optimizer.step()
-    except Exception:  # it needs a closure, sparse gradients or a pass over the data
+    except Exception:  # It needs a closure, sparse gradients or a pass over the data.
         return None
     kept = state.state_dict()["state"]
     return sum(

@@ -244,7 +244,7 @@ def _eval(parser: Parser) -> Command:
     parser.add_overrides("task.val=test.csv", config_dir=False)
 
     def command(given: Namespace) -> None:
-        from trainer.cli.trained import evaluate
+        from trainer.cli.evaluate import evaluate
 
         evaluate(given.run, given.checkpoint, given.overrides)
 
@@ -278,12 +278,12 @@ def _predict(parser: Parser) -> Command:
             for key, kind in types.items()
             if (value := getattr(given, key)) is not None
         }
-        from trainer.cli.trained import predict
+        from trainer.cli.predict import predict
         from trainer.task import Sampling
 
         files = given.input, given.output
         predict(
-            given.run, given.checkpoint, given.overrides, given.prompt, files, Sampling(**sampling)
+            given.run, given.checkpoint, given.overrides, given.prompt, *files, Sampling(**sampling)
         )
 
     return command
@@ -296,7 +296,7 @@ def _export(parser: Parser) -> Command:
     parser.add_argument("--adapter", action="store_true", help="keep LoRA weights unmerged")
 
     def command(given: Namespace) -> None:
-        from trainer.cli.trained import export
+        from trainer.cli.export import export
 
         export(given.run, given.checkpoint, given.overrides, given.out, given.adapter)
 

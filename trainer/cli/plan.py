@@ -15,21 +15,21 @@ from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.cli.memory_estimate import in_units, measure_memory
 from trainer.cli.plots import label, picture, text_chart, whole_steps
+from trainer.config.changes import Changes
 from trainer.errors import DamagedCheckpoint
+from trainer.parallel.device import choose_device
 from trainer.parallel.world import World
 from trainer.runs.build import build
 from trainer.runs.folder import RunFolder
-from trainer.runs.recipes import Recipes, read_optimizer
-from trainer.runs.report import as_table, facts, groups_of
+from trainer.runs.recipes import Recipes, read_optimizer, read_scheduler
+from trainer.runs.report import as_table, facts, groups_of, layout
 from trainer.runs.request import RunRequest
-from trainer.runs.resume import Changes, changes_since, resume
-from trainer.schedulers.build import SchedulerRecipe
+from trainer.runs.resume import resume
 from trainer.schedulers.schedule import Schedule
-from trainer.training.precision import Precision, choose_device
+from trainer.training.precision import Precision
 from trainer.training.state import Training
 from trainer.utils.console import log, logging_from, print_result, progress
 from trainer.utils.files import user_path
-from trainer.utils.instantiate import builder
 
 MOST_CURVES = 8
 
@@ -40,7 +40,7 @@ class ResumePoint:
 
     path: Path
     changes: Changes
-    unchanged_lr: list[float]  # the rates that would follow without the changes
+    unchanged_lr: list[float]  # The rates that would follow without the changes.
 
 
 def plan(request: RunRequest, plot: Path | None, as_json: bool) -> None:
@@ -49,14 +49,17 @@ def plan(request: RunRequest, plot: Path | None, as_json: bool) -> None:
     recipes = Recipes.read(config)
     training, origin = _build(recipes, request)
     processes = config.parallel.nproc or 1
-    feed = training.step.feed
-    feed.splitter = replace(feed.splitter, processes=processes)
+    training.loader.splitter = replace(training.loader.splitter, ranks=processes)
 
-    layout = f", {config.parallel.name.replace('auto', 'ddp')} over {processes} processes"
-    place = f"{device.type}, {Precision(config.amp, device).name}" + layout * (processes > 1)
-    described = facts(recipes, training) | {"device": place + ", compiled" * config.compile}
+    engine = config.parallel.name.replace("auto", "ddp")
+    place = [
+        device.type,
+        Precision(config.amp, device).name,
+        *layout(engine, processes, config.compile),
+    ]
+    described = facts(recipes, training) | {"device": ", ".join(place)}
     first = training.progress.step + 1
-    rates = _rates_ahead(training.step.schedule, training.total_steps - first + 1)
+    rates = _rates_ahead(training.schedule, training.total_steps - first + 1)
     memory = measure_memory(training)
 
     if plot:
@@ -75,21 +78,21 @@ def plan(request: RunRequest, plot: Path | None, as_json: bool) -> None:
 def _build(
     recipes: Recipes, request: RunRequest, tries: int = 3
 ) -> tuple[Training, ResumePoint | None]:
-    world = World(torch.device("cpu"))  # the GPU may be busy with the very run in question
+    world = World(torch.device("cpu"))  # The GPU may be busy with the very run in question.
     if request.origin is None:
         _warn_if_occupied(request)
         return build(recipes, world), None
     checkpoint = None
     try:
         checkpoint = find_checkpoint(request.origin, "last")
-        with logging_from(logging.WARNING):  # the plan lists the changes itself
+        with logging_from(logging.WARNING):  # The plan lists the changes itself.
             training = resume(recipes, world, checkpoint)
-        changes = changes_since(checkpoint, recipes.config)
+        changes = Changes.between(checkpoint.read("run")["config"], recipes.config)
         return training, ResumePoint(checkpoint.path, changes, _unchanged_rates(checkpoint))
     except (DamagedCheckpoint, FileNotFoundError):
         if tries == 1 or (checkpoint and checkpoint.path.exists()):
             raise
-        return _build(recipes, request, tries - 1)  # a live run has replaced that checkpoint
+        return _build(recipes, request, tries - 1)  # A live run has replaced that checkpoint.
 
 
 def _warn_if_occupied(request: RunRequest) -> None:
@@ -119,7 +122,7 @@ def _unchanged_rates(checkpoint: Checkpoint) -> list[float]:
     run, saved = checkpoint.read("run"), checkpoint.read("schedule")
     config, mode = run["config"], (run["monitor"] or {}).get("mode", "min")
     optimizer = read_optimizer(config["optim"], config["seed"]).trial()
-    recipe = SchedulerRecipe.read(builder(config["sched"], "sched")())
+    recipe = read_scheduler(config["sched"])
     schedule = Schedule(recipe, optimizer, saved["total_steps"], mode)
     schedule.seek(saved, same_metric=True)
     return _rates_ahead(schedule, saved["total_steps"] - checkpoint.step)["lr"]
@@ -135,12 +138,12 @@ def _values(
     return {
         "steps": training.total_steps,
         "first_step": training.progress.step + 1,
-        "steps_per_epoch": training.order.steps_per_epoch,
-        "warmup_steps": training.step.schedule.warmup_steps,
+        "steps_per_epoch": training.sampler.steps_per_epoch,
+        "warmup_steps": training.schedule.warmup_steps,
         "eval_every": training.eval_every if training.evaluator else None,
         "rows": training.rows,
-        "batch_size": training.order.batch_size,
-        "processes": training.step.feed.splitter.processes,
+        "batch_size": training.sampler.batch_size,
+        "processes": training.loader.splitter.ranks,
         "parameters": sum(each.numel() for each in training.model.parameters()),
         "groups": groups_of(training),
         "memory": memory,
@@ -157,20 +160,16 @@ def _memory(memory: dict[str, int | None], training: Training) -> str:
     if (processes := parallel.nproc or 1) > 1:
         shards = parallel.name == "fsdp"
         text += f" in shards of {in_units(total / processes)}" if shards else " in each process"
-    unknown = " and the optimizer's state" * (memory["optimizer"] is None)
+    unknown = " and the optimizer's state" if memory["optimizer"] is None else ""
     return f"{text}, besides activations{unknown}:\n{', '.join(parts)}"
 
 
 def _resume_lines(origin: ResumePoint | None, step: int) -> dict[str, str]:
     if origin is None:
         return {}
-    changes = [
-        f"{key}: " + " -> ".join(json.dumps(each, ensure_ascii=False) for each in pair)
-        for key, pair in origin.changes.items()
-    ]
     return {
         "resumes": f"step {step:,}, from {origin.path}",
-        "changes": "\n".join(changes) or "none",
+        "changes": "\n".join(origin.changes.lines()) or "none",
     }
 
 
@@ -180,7 +179,7 @@ def _about_rates(lr: list[float], first: int, training: Training) -> str:
     peak = lr.index(max(lr))
     places = sorted({0, peak, len(lr) - 1})
     text = ", ".join(f"{lr[n]:.3g} at step {first + n:,}" for n in places)
-    if training.step.schedule.takes_metric:
+    if training.schedule.takes_metric:
         text += "; evaluations will change it, which a plan cannot foresee"
     if stop := training.config.train.stop_after:
         text += f"; this launch stops after step {stop:,}"
@@ -200,7 +199,11 @@ def _plot(
             style = {"linewidth": 2.2, "zorder": 3} if name == "lr" else {"linewidth": 1}
             steps = range(first, first + len(rates[name]))
             axes.plot(
-                steps, rates[name], label=label(name, 30), marker="o" * (len(steps) == 1), **style
+                steps,
+                rates[name],
+                label=label(name, 30),
+                marker="o" if len(steps) == 1 else "",
+                **style,
             )
         if origin:
             history = RunFolder(origin.path.parent.parent).records()

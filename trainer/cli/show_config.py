@@ -9,8 +9,9 @@ from omegaconf import OmegaConf
 from trainer.cli.sweep.jobs import checked_configs, folder_name
 from trainer.config.hydra_adapter import hydra_for, with_values
 from trainer.config.sweeps import SweepWords
+from trainer.config.yaml_files import as_yaml
 from trainer.errors import ConfigError, did_you_mean
-from trainer.runs.request import RunRequest, as_yaml
+from trainer.runs.request import RunRequest
 from trainer.utils.console import print_result
 
 
@@ -37,7 +38,7 @@ def show_info(topic: str, given: Sequence[str], config_dirs: Sequence[str]) -> N
     root = logging.getLogger()  # Hydra prints through it
     handlers, level = list(root.handlers), root.level
     try:
-        hydra_for(words, config).show_info(topic, "config", words.composing)
+        hydra_for(words.config_dirs, config).show_info(topic, "config", words.composing)
     finally:
         root.handlers = handlers
         root.setLevel(level)

@@ -22,10 +22,10 @@ _TOKEN = re.compile(r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\\.|.""",
 @dataclass(frozen=True)
 class Axis:
     key: str
-    for_hydra: str  # the word in a form that Hydra's grammar reads
+    for_hydra: str  # The word, in a form that Hydra's grammar reads.
     # Each value as Hydra hands it to a job, with the way that the user wrote it.
     values: dict[str, str]
-    is_interval: bool = False  # `values` then holds its two ends
+    is_interval: bool = False  # If so, `values` holds its two ends.
 
     @classmethod
     def read(cls, override: Override, loader: ConfigLoader) -> "Axis | None":
@@ -96,7 +96,7 @@ def _parse(text: str) -> Any:
 
 
 def _quoted(text: str) -> str:
-    return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + "\\'" * bool(m[2]), text) + "'"
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
 
 
 def _split_at_commas(text: str) -> list[str]:

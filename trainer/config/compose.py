@@ -1,36 +1,43 @@
 """Turns a command line into a checked Config: defaults, then files or a saved run, then words."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from trainer.config.files import ConfigFiles, Layer
-from trainer.config.interpolation import FILE_TASKS, resolve
-from trainer.config.layers import GROUPS, TWINS, assign, carried_over, lay_over, remove
+from trainer.config.hydra_adapter import ConfigFiles, Layer
+from trainer.config.interpolation import resolve
+from trainer.config.layers import assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
-from trainer.config.schema import OF_THE_LAUNCH, Config, flatten, read_config
+from trainer.config.roles import Role, TaskDeclaration
+from trainer.config.schema import (
+    GROUPS,
+    NAMED_GROUPS,
+    Alternatives,
+    Config,
+    flatten,
+    keys_with,
+    marked_with,
+    read_config,
+)
 from trainer.errors import ConfigError
+from trainer.utils.console import log
 
-log = logging.getLogger("trainer")
+PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
 
-NAMED_GROUPS = ("task", "optim", "sched")
-
-_PLUGINS = ("hydra/launcher", "hydra/sweeper")
-
-# Keys whose value is a path or a column's name, and never a number or a sweep.
-_RUN_KEYS = ("run_dir", "resume", "init_from")
-_TASK_KEYS = ("train", "val", "model", "text", "label", "prompt", "response", "messages", "columns")
+_RUN_PATHS = keys_with(Role.NAME | Role.PATH)
 
 
 def compose(
     words: Sequence[str],
     config_dirs: Sequence[str | Path] = (),
     saved: Mapping[str, Any] | None = None,
+    task: TaskDeclaration | None = None,
 ) -> Config:
-    """The config for `words`, on top of the defaults or of a run's `saved` config."""
-    return read_config(compose_values(words, config_dirs, saved))
+    """The config for `words`, on top of the defaults or of a run's `saved` config.
+
+    `task` is the declaration of a task that was given as an object, and so has no name here.
+    """
+    return read_config(compose_values(words, config_dirs, saved, task=task))
 
 
 def compose_values(
@@ -38,6 +45,7 @@ def compose_values(
     config_dirs: Sequence[str | Path] = (),
     saved: Mapping[str, Any] | None = None,
     resolved: bool = True,
+    task: TaskDeclaration | None = None,
 ) -> dict[str, Any]:
     """As `compose`, but as plain values that are not checked yet."""
     files = ConfigFiles(config_dirs)
@@ -57,13 +65,15 @@ def compose_values(
         values = _over_saved(saved, layers, picked)
     values.pop("hydra", None)
     settings = [each for each in overrides if not files.is_group(each.key)]
-    if saved is not None:  # a repeated command's ~key has had its effect
+    if saved is not None:  # In a repeated command, ~key has had its effect.
         present = {
             key.rsplit(".", n)[0] for key in flatten(values) for n in range(key.count(".") + 1)
         }
         settings = [each for each in settings if each.sign != "~" or each.key in present]
-    _apply(values, settings)
-    return resolve(values, {field.name for field in fields(Config)}) if resolved else values
+    names = [{"name": each.value()} for each in settings if each.key == "task.name"]
+    task = task or TaskDeclaration.of_section(names[-1] if names else values.get("task"))
+    _apply(values, settings, task)
+    return resolve(values, task) if resolved else values
 
 
 def run_keys(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> dict[str, Any]:
@@ -74,10 +84,10 @@ def run_keys(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> di
     values: dict[str, Any] = {}
     for layer in files.choose(list(group_choices(overrides, files, None).values()))[0]:
         values |= layer.values
-    _apply(values, [each for each in overrides if each.key in _RUN_KEYS])
-    if empty := [key for key in _RUN_KEYS if values.get(key) == ""]:
+    _apply(values, [each for each in overrides if each.key in _RUN_PATHS], TaskDeclaration())
+    if empty := [key for key in _RUN_PATHS if values.get(key) == ""]:
         raise ConfigError(f"{empty[0]} is empty, as from an unset variable. Give a folder or null.")
-    if any("${" in str(values.get(key)) for key in _RUN_KEYS):
+    if any("${" in str(values.get(key)) for key in _RUN_PATHS):
         values = compose_values(words, config_dirs)
     return {key: values.get(key) and str(values[key]) for key in ("resume", "run_dir")}
 
@@ -89,7 +99,7 @@ def sweep_settings(words: Sequence[str], config_dirs: Sequence[str | Path] = ())
     if not config_dirs and "experiment" not in choices:
         return {}
     layers, options = files.choose(list(choices.values()))
-    found = {key: options[key] for key in _PLUGINS if options[key] != "basic"}
+    found = {key: options[key] for key in PLUGIN_GROUPS if options[key] != "basic"}
     for layer in (layer for layer in layers if layer.group):
         found |= flatten({"hydra": layer.values.get("hydra") or {}})
     return found
@@ -147,10 +157,10 @@ def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str])
     """The saved config, with the options that this command picks in place of its own."""
     values: dict[str, Any] = {}
     for layer in layers:
-        if not layer.group:  # defaults for settings that are newer than the run
+        if not layer.group:  # These are the defaults of settings that are newer than the run.
             lay_over(values, layer.values, layer.name)
     lay_over(values, saved, "The saved config")
-    for key in OF_THE_LAUNCH:
+    for key in keys_with(Role.LAUNCH_ONLY):
         assign(values, key, None)
 
     for group in dict.fromkeys(layer.group for layer in layers if layer.group in picked):
@@ -162,34 +172,35 @@ def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str])
             old, option = values[group], new.get(group, {})
             same = all(old.get(key) == option[key] for key in ("name", "mode") if key in option)
             if same and not any(layer.from_user for layer in own):
-                continue  # naming the run's own option again resets nothing
+                continue  # Naming the run's own option again resets nothing.
             values[group] = {}
             lay_over(new, {group: carried_over(group, old, option)}, "The saved config")
         lay_over(values, new, own[-1].name)
     return values
 
 
-def _apply(values: dict[str, Any], overrides: Sequence[Override]) -> None:
-    task = values.get("task")
-    reads_files = isinstance(task, dict) and task.get("name") in FILE_TASKS
-    twins: dict[str, Any] = {}
+def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDeclaration) -> None:
+    names = [*_RUN_PATHS, *(f"task.{key}" for key in task.having(Role.NAME | Role.PATH))]
     given = {each.key for each in overrides}
-    if reads_files and "task.val" in given and "task.val_fraction" not in given:
-        values["task"]["val_fraction"] = None  # a file replaces an earlier layer's held-out part
+    alternatives: dict[str, Any] = {}
+    # A validation file replaces the held-out part that an earlier layer asked for.
+    replaces_hold_out = "task.val" in names and "task.val" in given
+    if replaces_hold_out and "task.val_fraction" not in given and "val_fraction" in values["task"]:
+        values["task"]["val_fraction"] = None
     # A node goes before its keys, since a new _target_ replaces what the node held.
     for each in sorted(overrides, key=lambda each: each.key.removesuffix("._target_").count(".")):
         section, _, key = each.key.partition(".")
         if each.sign == "~":
             remove(values, each.key)
-        elif each.key in _RUN_KEYS or (reads_files and section == "task" and key in _TASK_KEYS):
+        elif each.key in names:
             assign(values, each.key, each.name(several=section == "task"))
-        elif key in TWINS.get(section, ()):
-            twins.setdefault(section, {})[key] = each.value()
+        elif key in marked_with(Alternatives).get(section, ()):
+            alternatives.setdefault(section, {})[key] = each.value()
         elif each.key.endswith("._target_"):
             assign(values, each.key.removesuffix("._target_"), {"_target_": each.value()})
         else:
             assign(values, each.key, each.value())
-    lay_over(values, twins, "The command line")
+    lay_over(values, alternatives, "The command line")
 
 
 def _refuse_hydra_settings(overrides: Sequence[Override]) -> None:

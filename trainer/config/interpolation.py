@@ -4,20 +4,20 @@ import datetime
 import glob
 import os
 import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from trainer.config.roles import Role, TaskDeclaration
+from trainer.config.schema import Config, keys_with
 from trainer.errors import ConfigError
 
-PRETRAINED_TASKS = ("classify", "causal_lm", "seq2seq")
-FILE_TASKS = ("char_lm", *PRETRAINED_TASKS)
 
-
-def resolve(values: dict[str, Any], known_keys: set[str]) -> dict[str, Any]:
-    register_resolvers()
+def resolve(values: dict[str, Any], task: TaskDeclaration) -> dict[str, Any]:
+    register_resolvers(task)
     try:
         config = OmegaConf.create(values)
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -31,30 +31,25 @@ def resolve(values: dict[str, Any], known_keys: set[str]) -> dict[str, Any]:
         ) from None
 
     # A key of the user's own takes effect if another key refers to it.
-    for key in resolved.keys() - known_keys:
+    for key in resolved.keys() - {field.name for field in fields(Config)}:
         if re.search(rf"(?<!\\)\$\{{\.*{re.escape(str(key))}[.}}\[]", repr(values)):
             del resolved[key]
 
-    resolved["init_from"] = _absolute(resolved.get("init_from"))
-    task = resolved.get("task")
-    if isinstance(task, dict) and task.get("name") in FILE_TASKS:
-        task |= {key: _absolute(task[key]) for key in ("train", "val", "model") if key in task}
+    resolved |= {key: _absolute(resolved.get(key)) for key in keys_with(Role.PATH)}
+    if isinstance(section := resolved.get("task"), dict):
+        section |= {
+            key: _absolute(section[key]) for key in task.having(Role.PATH) if key in section
+        }
     return dict(resolved)
 
 
-def register_resolvers() -> None:
-    OmegaConf.register_new_resolver("per_task", _per_task, replace=True)
+def register_resolvers(task: TaskDeclaration) -> None:
+    def per_task(choices: Any, *, _root_: Any) -> Any:
+        return next(choices[key] for key in task.default_keys(_root_.task) if key in choices)
+
+    OmegaConf.register_new_resolver("per_task", per_task, replace=True)
     if not OmegaConf.has_resolver("now"):
         OmegaConf.register_new_resolver("now", lambda form: datetime.datetime.now().strftime(form))
-
-
-def _per_task(choices: Any, *, _root_: Any) -> Any:
-    """The most specific of several defaults: for LoRA, the task, pretrained models, or any."""
-    name = _root_.task.get("name")
-    pretrained = name in PRETRAINED_TASKS
-    kinds = ["lora"] * bool(pretrained and _root_.task.get("lora")) + [name]
-    kinds += ["pretrained"] * pretrained + ["default"]
-    return next(choices[kind] for kind in kinds if kind in choices)
 
 
 def _absolute(value: Any) -> Any:

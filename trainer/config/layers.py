@@ -4,22 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from trainer.config.schema import GROUPS, Alternatives, KeptKeys, marked_with
 from trainer.errors import ConfigError
-
-GROUPS = ("task", "optim", "sched", "amp", "parallel", "accum")
-
-# Two ways to say one thing. The later layer wins, and one layer may use only one.
-TWINS = {
-    "train": ("steps", "epochs"),
-    "sched": ("warmup_proportion", "num_warmup_steps"),
-}
-
-# What stays when another option replaces a group's values: settings that suit any option.
-_FOR_ANY_OPTION = {
-    "optim": ("no_decay", "freeze", "layer_decay", "groups"),
-    "parallel": ("nproc", "find_unused"),
-    "sched": TWINS["sched"],
-}
 
 
 def lay_over(values: dict[str, Any], layer: Mapping[str, Any], source: str) -> None:
@@ -36,22 +22,24 @@ def lay_over(values: dict[str, Any], layer: Mapping[str, Any], source: str) -> N
     # A bare `train:` line leaves the section as it is.
     bare = [key for key, new in layer.items() if new is None and isinstance(values.get(key), dict)]
     _merge(values, {key: new for key, new in layer.items() if key not in bare})
-    for section, twins in TWINS.items():
+    for section, alternatives in marked_with(Alternatives).items():
         given = layer.get(section)
-        said = [key for key in twins if isinstance(given, Mapping) and given.get(key) is not None]
+        said = [
+            key for key in alternatives if isinstance(given, Mapping) and given.get(key) is not None
+        ]
         if len(said) == 2:
-            first, second = (f"{section}.{key}" for key in twins)
+            first, second = (f"{section}.{key}" for key in alternatives)
             raise ConfigError(
                 f"{source} sets both {first} and {second}. They say one thing: give one."
             )
-        for key in twins if said else ():
+        for key in alternatives if said else ():
             if key not in said and key in values[section]:
                 values[section][key] = None
 
 
 def carried_over(group: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a group's `old` values that still applies to its `new` option."""
-    keys = _FOR_ANY_OPTION.get(group, ())
+    keys = marked_with(KeptKeys).get(group, ())
     # sched=constant has no warm-up and parallel=single no processes, and they must not gain any.
     if group == "sched" and not new.keys() & set(keys):
         return {}

@@ -85,5 +85,5 @@ def escape(value: Any) -> Any:
 def is_path(text: str) -> bool:
     try:
         return bool(text) and Path(text).exists()
-    except (OSError, ValueError):  # too long or too odd to be a path
+    except (OSError, ValueError):  # It is too long or too odd to be a path.
         return False

@@ -75,6 +75,15 @@ class TaskDeclaration:
         return cls(roles, tuple(key for key in keys if isinstance(key, str)))
 
     @classmethod
+    def of_object(cls, task: object) -> "TaskDeclaration":
+        """The config has none of such a task's settings, so they are read from the object."""
+        declared = cls.of_class(type(task))
+        picked = [
+            name for name in declared.having(Role.PICKS_DEFAULTS) if getattr(task, name, None)
+        ]
+        return cls(declared.roles, (*picked, *declared.per_task_keys))
+
+    @classmethod
     def of_section(cls, section: Any) -> "TaskDeclaration":
         """For a config's `task` section. The shipped tasks import no torch until they are used."""
         allow_local_imports()

@@ -154,7 +154,6 @@ class Config:
         return values
 
 
-OF_THE_LAUNCH = ("train.stop_after", "train.time_limit")
 GROUPS = ("task", "optim", "sched", "amp", "parallel", "accum")
 NAMED_GROUPS = ("task", "optim", "sched")  # Their `name` picks a class.
 
@@ -170,6 +169,7 @@ def keys_with(role: Role) -> list[str]:
     return [key for key, annotation in _annotations().items() if roles_in(annotation) & role]
 
 
+@cache
 def marked_with(kind: type) -> dict[str, Any]:
     """Each key whose annotation carries a mark of this kind, such as `OnlyWith`, with that mark."""
     return {key: mark for key, hint in _annotations().items() for mark in marks_in(hint, kind)}
@@ -192,12 +192,12 @@ def _section_type(annotation: Any) -> Any:
 
 def _without_effect(values: Mapping[str, Any]) -> list[tuple[str, str, OnlyWith]]:
     """The settings among `values` that their group's option does not read."""
-    marked = [(*key.split("."), options) for key, options in marked_with(OnlyWith).items()]
-    return [
-        (section, name, options)
-        for section, name, options in marked
-        if name in values[section] and values[section]["name"] not in options
-    ]
+    found = []
+    for key, options in marked_with(OnlyWith).items():
+        section, name = key.split(".")
+        if name in values[section] and values[section]["name"] not in options:
+            found.append((section, name, options))
+    return found
 
 
 # Where users of other frameworks look for a setting first.

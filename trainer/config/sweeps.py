@@ -12,14 +12,15 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.axes import MOST_JOBS, Axis, readable_by_hydra
-from trainer.config.compose import group_choices, sweep_settings
-from trainer.config.files import ConfigFiles
+from trainer.config.compose import PLUGIN_GROUPS, group_choices, sweep_settings
+from trainer.config.hydra_adapter import ConfigFiles
 from trainer.config.interpolation import register_resolvers
 from trainer.config.overrides import Override
+from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import flatten
 from trainer.errors import ConfigError, did_you_mean
 
-Point = dict[str, str]  # one job's value for each swept key, as Hydra writes it
+Point = dict[str, str]  # One job's value for each swept key, as Hydra writes it.
 
 # Hydra's settings for what the trainer does itself.
 _REPLACED = {
@@ -38,10 +39,10 @@ _REPLACED = {
 @dataclass(frozen=True)
 class SweepWords:
     config_dirs: tuple[str, ...]
-    words: list[str]  # all but Hydra's own, in order
+    words: list[str]  # All but Hydra's own, in order.
     axes: dict[str, Axis]
-    composing: list[str]  # the words that Hydra composes its own config from
-    hydra: DictConfig  # that config, whose `hydra` node holds the launcher and the sweeper
+    composing: list[str]  # The words that Hydra composes its own config from.
+    hydra: DictConfig  # That config. Its `hydra` node holds the launcher and the sweeper.
 
     @classmethod
     def read(cls, given: Sequence[str], config_dirs: Sequence[str] = ()) -> "SweepWords":
@@ -99,7 +100,7 @@ class SweepWords:
         for key in words.keys() & self.axes.keys():
             words[key] = f"{key}={self.axes[key].values.get(point[key], point[key])}"
         keys = [Override.parse(word).key for word in self.words]
-        own = [word for key, word in words.items() if key not in keys]  # a plugin's own search
+        own = [word for key, word in words.items() if key not in keys]  # A plugin chose these.
         return own + [
             words[key] if key in self.axes else word
             for key, word in zip(keys, self.words, strict=True)
@@ -147,20 +148,18 @@ def _replacement(key: str) -> str | None:
 
 
 def _compose(files: ConfigFiles, words: list[str]) -> DictConfig:
-    register_resolvers()
+    register_resolvers(TaskDeclaration())
     try:
         return files.loader.load_configuration("config", words, RunMode.MULTIRUN)
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         options = files.options(group)
-        package = f"hydra-{option.partition('_')[0]}-{group.rpartition('/')[2]}"
-        is_plugin = group in ("hydra/launcher", "hydra/sweeper")
-        raise ConfigError(
-            f"{group} has no option {option!r}.{did_you_mean(option, options)} "
-            f"Choose from: {', '.join(options)}."
-            + f" A plugin must be installed first, as in: pip install {package}"
-            * is_plugin
-        ) from None
+        message = f"{group} has no option {option!r}.{did_you_mean(option, options)}"
+        message += f" Choose from: {', '.join(options)}."
+        if group in PLUGIN_GROUPS:
+            package = f"hydra-{option.partition('_')[0]}-{group.rpartition('/')[2]}"
+            message += f" A plugin must be installed first, as in: pip install {package}"
+        raise ConfigError(message) from None
     except HydraException as error:
         reasons = [str(each) for each in (error, error.__cause__) if each and str(each)]
         lines = [line for reason in reasons for line in reason.splitlines() if line[:1].strip()]
@@ -175,7 +174,7 @@ def _take_params(config: DictConfig) -> list[str]:
     except OmegaConfBaseException as error:
         raise ConfigError(f"Cannot read hydra.sweeper.params: {error}") from None
     if not params or not isinstance(params, dict) or flatten(params) != params:
-        return []  # a plugin's own format
+        return []  # They are in a plugin's own format.
     with open_dict(sweeper):
         sweeper.params = {}
     return [f"{key}={'null' if value is None else value}" for key, value in params.items()]

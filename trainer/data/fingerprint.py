@@ -30,7 +30,7 @@ def fingerprint_of(dataset: Any, what: str) -> str:
         return _checksum(dataset)
 
     def sample(count: int) -> str:
-        seed_everything(0)  # so that random augmentation gives the same rows each time
+        seed_everything(0)  # Random augmentation must give the same rows each time.
         indices = np.unique(np.linspace(0, len(dataset) - 1, count).astype(int)).tolist()
         return _checksum([len(dataset), *(_checksum(read_rows(dataset, [i])) for i in indices)])
 
@@ -73,7 +73,7 @@ def _add(digest: Any, value: Any, objects: int = 2) -> None:
             _add(digest, item, objects)
     elif dataclasses.is_dataclass(value):
         _add(digest, [getattr(value, field.name) for field in dataclasses.fields(value)], objects)
-    elif hasattr(value, "__array_interface__"):  # such as an image
+    elif hasattr(value, "__array_interface__"):  # An image has one, for example.
         _add(digest, np.asarray(value))
     else:
         fields = getattr(value, "__dict__", {}) if objects > 0 else {}

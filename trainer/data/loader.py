@@ -1,10 +1,11 @@
-"""Loads this process's micro-batches for each global batch, in line or in worker processes."""
+"""Loads this rank's micro-batches for each global batch, in line or in worker processes."""
 
 import math
 import pickle
 import signal
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -20,7 +21,10 @@ from trainer.errors import ConfigError, DataError
 from trainer.task import Task
 from trainer.utils.batches import map_tensors
 from trainer.utils.seeding import derive, seed_everything
-from trainer.utils.signals import STOP_SIGNALS
+from trainer.utils.signals import handle_stop_signals
+from trainer.utils.torch_compat import stop_workers
+
+GlobalBatch = tuple[int, Rows]  # Its number, which seeds it, and its rows.
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,11 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class RankBatch:
-    """This process's part of one global batch. The counts are over all processes."""
+    """This rank's part of one global batch. The counts are over all ranks."""
 
     number: int
     micro_batches: list[MicroBatch]
-    most_passes: int  # in any one process
+    most_micro_batches: int  # The largest number that any one rank has.
     rows: int
     tokens: int
     padded_tokens: int
@@ -48,7 +52,7 @@ class RankBatch:
 
 @dataclass
 class BatchLoader:
-    """One split of a task's data."""
+    """The loader of one split of a task's data."""
 
     task: Task
     split: str
@@ -63,51 +67,46 @@ class BatchLoader:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def load(self, batches: Iterable[tuple[int, Rows]]) -> Generator[RankBatch]:
-        """The shares of numbered global batches. Close it when done, which ends the workers."""
+    @contextmanager
+    def load(self, batches: Iterable[GlobalBatch]) -> Iterator[Iterator[RankBatch]]:
+        """Yields this rank's part of each global batch. The workers end with the block."""
         if not self.workers:
-            for job in batches:
-                yield self[job].pin_memory() if self.pinned else self[job]
+            yield (self[each].pin_memory() if self.pinned else self[each] for each in batches)
             return
         loader: Any = DataLoader(
             self,  # type: ignore[arg-type]
             batch_size=None,
             sampler=batches,
-            collate_fn=_Packed,
+            collate_fn=_Pickled,
             num_workers=self.workers,
             pin_memory=self.pinned,
-            worker_init_fn=_leave_signals_to_the_parent,
+            # A terminal or a scheduler signals every process, but the step still needs its rows.
+            worker_init_fn=_ignore_stop_signals,
             # Forking needs no pickling, so tasks defined in a notebook or a function work too.
             multiprocessing_context="fork" if sys.platform == "linux" else None,
-            generator=torch.Generator(),  # or it would draw from the global one
+            generator=torch.Generator(),  # Without one, it would draw from the global generator.
         )
-        shares = iter(loader)
+        loaded = iter(loader)
         try:
-            yield from shares
-        except KeyboardInterrupt:  # no waiting for the batches that they have in hand
-            torch._C._remove_worker_pids(id(shares))
-            shares._worker_pids_set = False
-            for worker in shares._workers:
-                worker.kill()
-            raise
+            yield loaded
         finally:
-            shares._shutdown_workers()
+            stop_workers(loaded, kill=isinstance(sys.exception(), KeyboardInterrupt))
 
-    def __getitem__(self, job: tuple[int, Rows]) -> RankBatch:
-        number, rows = job
-        plan = self.splitter.split(rows)
+    def __getitem__(self, global_batch: GlobalBatch) -> RankBatch:
+        number, rows = global_batch
+        by_rank = self.splitter.split(rows)
         seed_everything(derive(self.seed, "load", self.split, number, self.rank))
-        micro_batches = self._collate(plan[self.rank])
+        micro_batches = self._collate(by_rank[self.rank])
         tokens = padded = 0
-        if self.lengths is not None:
-            tokens = int(self.lengths[rows].sum())
-            padded = sum(len(part) * int(self.lengths[part].max()) for own in plan for part in own)
-        return RankBatch(number, micro_batches, max(map(len, plan)), len(rows), tokens, padded)
+        if (lengths := self.lengths) is not None:
+            tokens = int(lengths[rows].sum())
+            padded = sum(len(part) * int(lengths[part].max()) for own in by_rank for part in own)
+        return RankBatch(number, micro_batches, max(map(len, by_rank)), len(rows), tokens, padded)
 
     @cached_property
     def filler(self) -> MicroBatch:
-        """A small batch with a finite loss, for a process that must run a pass but has no rows."""
-        for start in range(0, len(self), 2):  # two rows, since BatchNorm cannot train on one
+        """A small batch of weight 0, for a rank that has no rows but must keep up with the rest."""
+        for start in range(0, len(self), 2):  # BatchNorm cannot train on one row.
             (found,) = self._collate([np.arange(start, min(start + 2, len(self)))])
             if found.weight:
                 return replace(found, weight=0.0)
@@ -164,23 +163,24 @@ def _pin(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().pin_memory() if can_be_pinned else tensor
 
 
-class _Packed:
-    """A share that a worker has pickled, and that arrives as the share itself.
+class _Pickled:
+    """A batch that a worker has pickled, and that arrives as the batch itself.
 
     The queue would pickle it in a thread that drops what fails, and the run would wait for ever.
     """
 
-    def __init__(self, share: Any) -> None:
+    def __init__(self, batch: Any) -> None:
         try:
-            self._packed = bytes(ForkingPickler.dumps(share))
-        except (OSError, RuntimeError):  # no shared memory, or a TMPDIR too long for a socket
-            self._packed = pickle.dumps(share)
+            self._pickled = bytes(ForkingPickler.dumps(batch))
+        except (
+            OSError,
+            RuntimeError,
+        ):  # Shared memory is full, or TMPDIR is too long for a socket.
+            self._pickled = pickle.dumps(batch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._packed,)
+        return pickle.loads, (self._pickled,)
 
 
-def _leave_signals_to_the_parent(_: int) -> None:
-    """A terminal or a scheduler signals every process, but the step still needs its rows."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+def _ignore_stop_signals(_: int) -> None:
+    handle_stop_signals(signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Cuts a step's rows into micro-batches for each process. Any cut gives the same gradient."""
+"""Cuts a step's rows into micro-batches for each rank. Any cut gives the same gradient."""
 
 import heapq
 from collections.abc import Sequence
@@ -17,19 +17,19 @@ PASS_COST = {"cpu": 100.0, "mps": 1000.0, "cuda": 4000.0}
 class Splitter:
     """A pure function of the rows and the config, never of timings, so that resumes stay exact."""
 
-    processes: int = 1
-    passes: int = 1  # per process, where rows are not cut by length
-    lengths: Rows | None = None  # of every row of the data set, to cut by length
+    ranks: int = 1
+    micro_batches: int = 1  # How many each rank gets, where rows are not cut by length.
+    lengths: Rows | None = None  # With the length of every row, the cuts avoid padding.
     pass_cost: float = 0.0
     max_tokens: int | None = None
 
     def split(self, rows: Rows) -> list[list[Rows]]:
-        """Each process's micro-batches. None is empty, so a process may have none."""
+        """Each rank's micro-batches. None is empty, so a rank may have none."""
         if self.lengths is None:
-            return [_evenly(share, self.passes) for share in _shares(rows, self.processes)]
+            return [_evenly(own, self.micro_batches) for own in _equal_parts(rows, self.ranks)]
         rows = rows[np.argsort(-self.lengths[rows], kind="stable")]
-        shares = _balance(rows, self.lengths[rows].tolist(), self.processes)
-        return [self._cut(share, self.lengths[share]) for share in shares]
+        by_rank = _balance(rows, self.lengths[rows].tolist(), self.ranks)
+        return [self._cut(own, self.lengths[own]) for own in by_rank]
 
     def _cut(self, rows: Rows, lengths: Rows) -> list[Rows]:
         """Minimises padded tokens plus `pass_cost` per pass, for rows sorted longest first."""
@@ -38,9 +38,7 @@ class Splitter:
         # Only a cut between two different lengths saves padding.
         edges = np.flatnonzero(np.diff(lengths, prepend=-1, append=-1))
         widths = np.maximum(lengths[edges[:-1]], 1)
-        fit = (
-            np.maximum(self.max_tokens // widths, 1) if self.max_tokens else widths * 0 + len(rows)
-        )
+        fit = np.maximum((self.max_tokens or len(rows) * widths[0]) // widths, 1)  # rows per pass
         cheapest, came_from = np.zeros(len(edges)), [0] * len(edges)
         for end in range(1, len(edges)):
             counts = edges[end] - edges[:end]
@@ -59,21 +57,21 @@ class Splitter:
         return batches
 
 
-def _shares(rows: Rows, count: int) -> list[Rows]:
+def _equal_parts(rows: Rows, count: int) -> list[Rows]:
     return [rows] if count == 1 else np.array_split(rows, count)
 
 
 def _evenly(rows: Rows, count: int) -> list[Rows]:
-    return [part for part in _shares(rows, count) if len(part)]
+    return [part for part in _equal_parts(rows, count) if len(part)]
 
 
-def _balance(rows: Rows, lengths: Sequence[int], processes: int) -> list[Rows]:
-    """Gives each row, longest first, to the process with the fewest tokens so far."""
-    if processes == 1:
+def _balance(rows: Rows, lengths: Sequence[int], ranks: int) -> list[Rows]:
+    """Gives each row, longest first, to the rank with the fewest tokens so far."""
+    if ranks == 1:
         return [rows]
-    loads = [(0, rank) for rank in range(processes)]
+    loads = [(0, rank) for rank in range(ranks)]
     owners = np.empty(len(rows), np.int64)
     for index, length in enumerate(lengths):
         tokens, owners[index] = loads[0]
         heapq.heapreplace(loads, (tokens + max(length, 1), loads[0][1]))
-    return [rows[owners == rank] for rank in range(processes)]
+    return [rows[owners == rank] for rank in range(ranks)]

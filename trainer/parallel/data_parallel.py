@@ -15,7 +15,7 @@ from trainer.parallel.engine import Engine
 from trainer.task import Task
 from trainer.utils.batches import to_device
 
-Portions = list[tuple[Any, float]]  # each GPU's batch and its weight
+Portions = list[tuple[Any, float]]  # Each GPU's batch and its weight.
 
 
 def gpus_for(parallel: Parallel, device: torch.device) -> list[int]:
@@ -57,7 +57,7 @@ class DataParallelEngine(Engine):
         dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
         def own_loss(model: nn.Module, portion: Any) -> Tensor:
-            with torch.autocast(kind, dtype, enabled):  # a new thread would fall back to fp16
+            with torch.autocast(kind, dtype, enabled):  # A new thread would fall back to fp16.
                 return self.task.loss(model, portion).float().reshape(1)
 
         portions, weights = zip(*batch, strict=True)

@@ -1,4 +1,4 @@
-"""DistributedDataParallel: a whole model in each process."""
+"""DistributedDataParallel: a whole model on each rank."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +11,8 @@ from trainer.errors import ConfigError
 from trainer.parallel.buffers import SavedBuffers, synchronise_batch_norm
 from trainer.parallel.engine import Engine
 from trainer.utils.batches import to_device
+from trainer.utils.formatting import first_few
+from trainer.utils.torch_compat import has_exchanged_all_gradients
 
 
 class DDPEngine(Engine):
@@ -24,7 +26,8 @@ class DDPEngine(Engine):
             find_unused_parameters=self.parallel.find_unused,
             gradient_as_bucket_view=True,
         )
-        self._ddp.broadcast_buffers = False  # done after each step, so that saves and skips agree
+        # They are broadcast after each step instead, so that saves and skipped steps agree.
+        self._ddp.broadcast_buffers = False
         self._awaited = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._buffers = SavedBuffers(self.model)
         self._settle_buckets()
@@ -37,8 +40,10 @@ class DDPEngine(Engine):
         loss: Tensor = self._ddp(self.task.loss, to_device(batch, self.world.device))
         return loss
 
-    def least_passes(self, most_passes: int, training: bool) -> int:
-        return (most_passes if self._syncs_in_forward else 1) if training else 0
+    def micro_batches_needed(self, most: int, training: bool) -> int:
+        if not training:
+            return 0
+        return most if self._syncs_in_forward else 1
 
     @contextmanager
     def accumulating(self, last: bool, filler: bool) -> Iterator[None]:
@@ -48,11 +53,9 @@ class DDPEngine(Engine):
                 yield
             return
         yield
-        try:
-            self._ddp._check_reducer_finalized()
-        except RuntimeError:
-            # DDP itself would say so only after an update with gradients that were not exchanged.
-            raise ConfigError(self._explain_unused()) from None
+        # DDP itself would say so only after an update with gradients that were not exchanged.
+        if not has_exchanged_all_gradients(self._ddp):
+            raise ConfigError(self._explain_unused())
         self._buffers.take_from_main()
 
     def _place(self) -> None:
@@ -63,7 +66,7 @@ class DDPEngine(Engine):
     def _settle_buckets(self) -> None:
         """Makes DDP choose its final buckets now, in a pass that needs no data.
 
-        It regroups the gradients after its first pass, and over three or more processes the
+        It regroups the gradients after its first pass, and over three or more ranks the
         grouping decides how a sum is rounded. A resume would otherwise differ in its first step.
         """
         self._ddp(_touch_every_parameter, None).backward()
@@ -80,7 +83,7 @@ class DDPEngine(Engine):
                 "Add parallel.find_unused=true."
             )
         unused = [name for name, p in self._awaited.items() if p.grad is None]
-        listed = ", ".join(unused[:3]) + ", ..." * (len(unused) > 3)
+        listed = first_few(unused, 3)
         return (
             f"The loss of a micro-batch did not use {listed or 'every trainable parameter'}, "
             "which DDP waits for. Add parallel.find_unused=true, or freeze what is never used "

@@ -45,8 +45,8 @@ class Engine:
     def evaluate(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         return self.task.evaluate(self.model, to_device(batch, self.world.device))
 
-    def least_passes(self, most_passes: int, training: bool) -> int:
-        """How many passes this process must run, even without rows, to keep up with the others."""
+    def micro_batches_needed(self, most: int, training: bool) -> int:
+        """How many this rank must run, even without rows, while another rank has the `most`."""
         return 0
 
     def accumulating(self, last: bool, filler: bool) -> AbstractContextManager[Any]:
@@ -59,12 +59,12 @@ class Engine:
     def using_weights(self, who: str, in_step: bool = True) -> AbstractContextManager[Any]:
         """Encloses the user's code that gets the model outside a pass.
 
-        `in_step` says that every process is sure to do the same with it.
+        `in_step` says that every rank is sure to do the same with it.
         """
         return nullcontext()
 
     def own_part(self, key: str, saved: Tensor) -> Tensor:
-        """What this process keeps of a checkpoint's tensor."""
+        """What this rank keeps of a checkpoint's tensor."""
         return saved
 
     def _place(self) -> None:

@@ -1,4 +1,4 @@
-"""FSDP2: each process holds a part of every weight, gradient and optimizer state."""
+"""FSDP2: each rank holds a part of every weight, gradient and optimizer state."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from trainer.errors import ConfigError
 from trainer.parallel.buffers import SavedBuffers, synchronise_batch_norm
 from trainer.parallel.engine import Engine
-from trainer.parallel.fsdp_checks import AS_ONE_BLOCK, Route, ShardArithmetic
+from trainer.parallel.fsdp_checks import AS_ONE_BLOCK, BlockOrder, ShardArithmetic
 from trainer.utils.batches import to_device
 from trainer.utils.blocks import repeated_blocks
 
@@ -28,11 +28,11 @@ USED_FROM_OUTSIDE = (
 
 class FSDPEngine(Engine):
     name = "fsdp"
-    _used: set[Tensor]  # the shards that this process has had a gradient for in this step
+    _used: set[Tensor]  # The shards that this rank has had a gradient for in this step.
 
     def start(self, compile: bool, varying_shapes: bool) -> None:
         for shard in self.model.parameters():
-            if shard.requires_grad:  # a penalty's gradient may come whole, or as a partial sum
+            if shard.requires_grad:  # A penalty's gradient may come whole, or as a partial sum.
                 shard.register_hook(partial(_sharded_like, shard))
         super().start(compile, varying_shapes)
 
@@ -46,8 +46,8 @@ class FSDPEngine(Engine):
         loss, outputs = self._run(self.task.evaluate, batch)
         return loss, outputs
 
-    def least_passes(self, most_passes: int, training: bool) -> int:
-        return most_passes
+    def micro_batches_needed(self, most: int, training: bool) -> int:
+        return most
 
     @contextmanager
     def accumulating(self, last: bool, filler: bool) -> Iterator[None]:
@@ -62,7 +62,7 @@ class FSDPEngine(Engine):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         yield
-        for unit in self._units:  # without a backward pass, the root would stay gathered
+        for unit in self._units:  # Without a backward pass, the root would stay gathered.
             unit.reshard()
 
     @contextmanager
@@ -71,10 +71,10 @@ class FSDPEngine(Engine):
             f"{who} runs the model or mixes its weights with whole tensors, but between passes "
             "FSDP holds only shards. Use weight.full_tensor(), or parallel=ddp."
         )
-        # Where all processes do the same, a plain tensor can be taken to be the same in all.
+        # Where all ranks do the same, a plain tensor can be taken to be the same in all.
         with (
             _explaining_shards(refusal),
-            self._route.closed(refusal),
+            self._block_order.forbidden(refusal),
             implicit_replication() if in_step else nullcontext(),
             ShardArithmetic(self.world, who, in_step),
         ):
@@ -97,21 +97,21 @@ class FSDPEngine(Engine):
         for unit in self._units:
             fully_shard(unit, mesh=mesh)
         self._shards = dict(model.named_parameters(remove_duplicate=False))
-        self._route = Route(self.world, blocks)
+        self._block_order = BlockOrder(self.world, blocks)
         self._buffers = SavedBuffers(model)
         self._watch_use()
 
     def _run(self, use: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
-        with _explaining_shards(USED_FROM_OUTSIDE), self._route.followed():
+        with _explaining_shards(USED_FROM_OUTSIDE), self._block_order.checked():
             return self._pass(use, to_device(batch, self.world.device))
 
     def _watch_use(self) -> None:
-        """Lets processes use different parameters, as a mixture of experts does.
+        """Lets ranks use different parameters, as a mixture of experts does.
 
         Each then sends zeros for those that it did not use, so that the messages match.
         """
         root = self._units[-1]
-        if hasattr(root, "set_reduce_scatter_unused_params"):  # older torch cannot
+        if hasattr(root, "set_reduce_scatter_unused_params"):  # Older torch lacks it.
             root.set_reduce_scatter_unused_params(True)
         self._used = set()
         self._watched: set[Tensor] = set()
@@ -162,7 +162,7 @@ def _separable_blocks(model: nn.Module) -> dict[str, nn.Module]:
         if type(module).forward is not nn.Module.forward:
             yield name, module
             return
-        for child, inner in module.named_children():  # a container, such as a list of lists
+        for child, inner in module.named_children():  # It is a container, such as a list of lists.
             yield from callable_parts(f"{name}.{child}", inner)
 
     def owners(module: nn.Module) -> Counter[Tensor]:

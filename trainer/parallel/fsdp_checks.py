@@ -1,4 +1,4 @@
-"""Under FSDP all processes must gather the same weights in the same order.
+"""Under FSDP all ranks must gather the same weights in the same order.
 
 Where they do not, torch hangs or mixes up weights of the same size. These checks say so first.
 """
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer.errors import ConfigError
 from trainer.parallel.world import World
+from trainer.utils.torch_compat import ITEM, TorchDispatchMode, is_collective
 
 AS_ONE_BLOCK = (
     "Add parallel.per_block=false to gather the whole model for each pass, or use parallel=ddp."
@@ -22,24 +22,24 @@ AS_ONE_BLOCK = (
 _END = -1
 
 
-class Route:
+class BlockOrder:
     """The order in which a pass calls the blocks.
 
-    The processes compare their first pass. After that each compares with its own first, for free.
+    The ranks compare their first pass. After that each compares with its own first, for free.
     """
 
     def __init__(self, world: World, blocks: Mapping[str, nn.Module]) -> None:
         self._world, self._names = world, [*blocks, "the end of the pass"]
-        self._first: dict[bool, list[int]] = {}  # of training, and of evaluation
+        self._first: dict[bool, list[int]] = {}  # One is for training and one for evaluation.
         self._expected: list[int] | None = None
-        self._taken: list[int] | None = None  # None outside a forward pass
+        self._taken: list[int] | None = None  # It is None outside a forward pass.
         self._refusal: str | None = None
         for index, block in enumerate(blocks.values()):
             visit = torch.compiler.disable(partial(self._visit, index))
             block.register_forward_pre_hook(visit, prepend=True)
 
     @contextmanager
-    def followed(self) -> Iterator[None]:
+    def checked(self) -> Iterator[None]:
         """Encloses a forward pass."""
         training = torch.is_grad_enabled()
         self._expected, self._taken = self._first.get(training), []
@@ -48,7 +48,7 @@ class Route:
         self._first[training], self._taken = self._taken, None
 
     @contextmanager
-    def closed(self, refusal: str) -> Iterator[None]:
+    def forbidden(self, refusal: str) -> Iterator[None]:
         """Encloses code that may call no block."""
         self._refusal = refusal
         yield
@@ -57,7 +57,7 @@ class Route:
     def _visit(self, index: int, *_: Any) -> None:
         if self._refusal:
             raise ConfigError(self._refusal)
-        if self._taken is None:  # the backward pass recomputes a block
+        if self._taken is None:  # The backward pass is recomputing a block.
             return
         expected = self._expected
         if not (expected[len(self._taken)] == index if expected else self._world.agree(index)):
@@ -71,7 +71,7 @@ class Route:
 class ShardArithmetic(TorchDispatchMode):
     """Encloses the user's code that computes with shards.
 
-    Unless it is `in_step`, one process might do so while the others do not.
+    Unless it is `in_step`, one rank might do so while the others do not.
     """
 
     def __init__(self, world: World, who: str, in_step: bool) -> None:
@@ -79,13 +79,13 @@ class ShardArithmetic(TorchDispatchMode):
         self._world, self._who, self._in_step = world, who, in_step
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types and func is torch.ops.aten._local_scalar_dense.default:
-            # weight.norm().item() would be the norm of this process's shard, without a word.
+        if DTensor in types and func is ITEM:
+            # weight.norm().item() would be the norm of this rank's shard, without a word.
             self._check(communicating=True)
             return args[0].full_tensor().item()
         if DTensor in types:
-            return NotImplemented  # DTensor goes first, and calls back with the local operations
-        if func.name().startswith(("_c10d_functional::all_", "_c10d_functional::reduce_")):
+            return NotImplemented  # DTensor goes first, and calls back with the local operations.
+        if is_collective(func):
             self._check(communicating=True)
         return func(*args, **kwargs or {})
 

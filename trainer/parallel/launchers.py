@@ -1,4 +1,4 @@
-"""This process's place among those that a launcher started, from the launcher's variables."""
+"""This process's rank, from the variables of the launcher that started it."""
 
 import os
 import re
@@ -15,8 +15,8 @@ class RankInfo:
     rank: int
     size: int
     local_rank: int
-    rendezvous: str  # as torch.distributed's init_method
-    threads: int | None = None  # its share of the cores, where the launcher has not set one
+    rendezvous: str  # It is written as torch.distributed's init_method.
+    threads: int | None = None  # Its share of the cores, unless the launcher has set one.
 
 
 def launcher_rank() -> RankInfo | None:

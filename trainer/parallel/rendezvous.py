@@ -14,41 +14,41 @@ from trainer.parallel.launchers import RankInfo
 SECONDS_TO_MEET = 1800
 
 
-def connect(place: RankInfo, device: torch.device) -> None:
+def connect(info: RankInfo, device: torch.device) -> None:
     """Sets up the default group, and keeps it for any further runs in this process."""
-    if place.threads:
-        torch.set_num_threads(place.threads)
+    if info.threads:
+        torch.set_num_threads(info.threads)
     try:
-        store, _, _ = next(dist.rendezvous(place.rendezvous, place.rank, place.size))
+        store, _, _ = next(dist.rendezvous(info.rendezvous, info.rank, info.size))
     except ValueError as error:
         raise ConfigError(
             f"RANK and WORLD_SIZE are set, but not where to meet. {error}. "
             "Set MASTER_ADDR and MASTER_PORT too, or use torchrun."
         ) from None
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store = dist.PrefixStore(_name_of_this_attempt(store, place), store)
+        store = dist.PrefixStore(_name_of_this_attempt(store, info), store)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size)
+    dist.init_process_group(backend, store=store, rank=info.rank, world_size=info.size)
     atexit.register(_disconnect)
 
 
-def _name_of_this_attempt(store: dist.Store, place: RankInfo) -> str:
+def _name_of_this_attempt(store: dist.Store, info: RankInfo) -> str:
     """A new name, on which all the processes agree.
 
     torchrun keeps its store across restarts, so processes would find the addresses of their dead
     forerunners there. Its count of restarts would not do as a name: each node has its own.
     """
     own = uuid.uuid4().hex
-    if place.rank:
-        store.set(f"asking/{place.rank}", own)
+    if info.rank:
+        store.set(f"asking/{info.rank}", own)
         name = store.get(f"answer/{own}").decode()
         store.add(name, 1)
         return name
     deadline = time.monotonic() + SECONDS_TO_MEET
-    while store.add(own, 0) < place.size - 1:
+    while store.add(own, 0) < info.size - 1:
         if time.monotonic() > deadline:
             raise TrainingFailed("Not all processes came back after torchrun's restart.")
-        for rank in range(1, place.size):  # some of the questions may still be old ones
+        for rank in range(1, info.size):  # Some questions may be from an earlier attempt.
             store.set(f"answer/{store.get(f'asking/{rank}').decode()}", own)
         time.sleep(0.02)
     return own

@@ -1,4 +1,4 @@
-"""How a model is run: in one process, replicated, or sharded. The task always sees it bare."""
+"""Picks the engine: one process, DDP, FSDP or DataParallel. The task sees the model bare."""
 
 from torch import nn
 
@@ -10,12 +10,10 @@ from trainer.parallel.world import World
 from trainer.task import Task
 from trainer.utils.console import log
 
-__all__ = ["Engine", "make_engine"]
-
 
 def make_engine(task: Task, model: nn.Module, world: World, parallel: Parallel) -> Engine:
     if world.size > 1 and parallel.name == "fsdp":
-        from trainer.parallel.fsdp import FSDPEngine  # FSDP is slow to import
+        from trainer.parallel.fsdp import FSDPEngine  # FSDP is slow to import.
 
         return FSDPEngine(task, model, world, parallel)
     if world.size > 1:

@@ -1,4 +1,4 @@
-"""The processes of one run, and how they agree. With one process, every call is trivial."""
+"""The ranks of one run, and how they agree. With one rank, every call is trivial."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,13 +12,13 @@ import torch.distributed as dist
 
 from trainer.config.schema import Config, Parallel
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
+from trainer.parallel.device import choose_device
 from trainer.parallel.launchers import RankInfo, launcher_rank
 from trainer.parallel.rendezvous import connect
-from trainer.training.precision import choose_device
 
 T = TypeVar("T")
 
-# How long to wait for a process that prepares data or writes a checkpoint.
+# How long to wait for a rank that prepares data or writes a checkpoint.
 PATIENCE = timedelta(days=1)
 
 
@@ -50,12 +50,12 @@ class World:
         return values
 
     def agree(self, value: float) -> bool:
-        """Whether every process has this value."""
+        """Whether every rank has this value."""
         highest, negated_lowest = self.max([value, -value])
         return highest == -negated_lowest
 
     def require_same(self, values: Mapping[str, Any]) -> None:
-        """Refuses processes that were started with different settings or data."""
+        """Refuses ranks that were started with different settings or data."""
         main, *others = self.gather(values)
         for rank, own in enumerate(others, start=1):
             for key in {**main, **own}:
@@ -66,7 +66,7 @@ class World:
                     )
 
     def main_first(self, work: Callable[[], T]) -> T:
-        """Does `work` in the main process and then in the rest, which find what it has cached."""
+        """Does `work` on rank 0 and then in the rest, which find what it has cached."""
         done: list[T] = []
         for is_own_turn in (self.is_main, not self.is_main):
             refusal = None
@@ -79,7 +79,7 @@ class World:
         return done[0]
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Does `work` in the main process alone, and gives all its result or its refusal."""
+        """Does `work` on rank 0 alone, and gives all its result or its refusal."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None, None]
@@ -100,39 +100,39 @@ class World:
         return tensor.tolist()
 
 
-def own_place() -> RankInfo | None:
-    """This process's place among a launcher's, or in a group that the caller has set up."""
-    place = launcher_rank()
+def own_rank() -> RankInfo | None:
+    """This process's rank, from a launcher or from a group that the caller has set up."""
+    info = launcher_rank()
     if not (dist.is_available() and dist.is_initialized()):
-        return place
+        return info
     on_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    local_rank = place.local_rank if place else on_gpu
+    local_rank = info.local_rank if info else on_gpu
     return RankInfo(dist.get_rank(), dist.get_world_size(), local_rank, rendezvous="")
 
 
 @contextmanager
 def join(config: Config) -> Iterator[World]:
     """Joins the processes that a launcher started, if any."""
-    place = own_place()
-    if place:
-        _check_count(config.parallel, place.size)
-    if not place or place.size == 1:
+    info = own_rank()
+    if info:
+        _check_count(config.parallel, info.size)
+    if not info or info.size == 1:
         yield World(choose_device(config.device))
         return
-    device = choose_device(config.device, place.local_rank)
+    device = choose_device(config.device, info.local_rank)
     if not dist.is_initialized():
-        connect(place, device)
-    control, patient = (dist.new_group(backend="gloo", timeout=limit) for limit in (None, PATIENCE))
+        connect(info, device)
+    control, saving = (dist.new_group(backend="gloo", timeout=limit) for limit in (None, PATIENCE))
     try:
-        yield World(device, place.rank, place.size, control, patient)
+        yield World(device, info.rank, info.size, control, saving)
     except RuntimeError as error:
         if not re.search(r"gloo.*Connection (closed|reset) by peer", str(error)):
             raise
         raise TrainingFailed(
-            f"Process {place.rank} lost touch with another, whose own output has the cause."
+            f"Process {info.rank} lost touch with another, whose own output has the cause."
         ) from error
-    # Not after a failure, which must be reported before the others find their connections cut.
-    for group in (control, patient):
+    # After a failure the groups stay, so that it is reported before the others lose touch.
+    for group in (control, saving):
         dist.destroy_process_group(group)
 
 

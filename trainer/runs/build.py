@@ -1,9 +1,8 @@
 """Builds a run from checked recipes: data, model, optimizer, schedule and evaluation."""
 
 import math
-from contextlib import closing
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -19,16 +18,14 @@ from trainer.parallel.world import World
 from trainer.runs.checks import check_model, check_run
 from trainer.runs.loaders import make_loader
 from trainer.runs.recipes import Recipes
-from trainer.runs.weights import start_from
 from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
-from trainer.training.ema import WeightAverage
 from trainer.training.evaluation import Evaluator, Monitor
 from trainer.training.gradients import accumulate_embeddings_sparsely
 from trainer.training.precision import Precision
 from trainer.training.progress import Progress
 from trainer.training.state import Training
-from trainer.training.step import Step
+from trainer.training.weights import start_from
 from trainer.utils.console import log, progress
 from trainer.utils.memory import keep_freed_memory
 from trainer.utils.seeding import derive, seed_everything
@@ -46,8 +43,8 @@ def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Tr
     )
     if train is None:
         raise DataError('The task has no training data: its dataset("train") gave None.')
-    order = Sampler(len(train), config.train.batch_size, config.seed)
-    total_steps = _total_steps(config, order, reached or Progress())
+    sampler = Sampler(len(train), config.train.batch_size, config.seed)
+    total_steps = _total_steps(config, sampler, reached or Progress())
     content = _content(task, train, val)
     identity = {"optimizer": recipes.optimizer.entry.name, "content": content}
     # A task's settings may name other paths on each node. Its content is what has to agree.
@@ -65,20 +62,19 @@ def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Tr
     schedule = Schedule(
         recipes.scheduler, optimizer, total_steps, monitor.mode if monitor else "min"
     )
-    eval_every = _eval_every(config, order, total_steps)
-    average = WeightAverage(engine.model, config.train.ema) if config.train.ema else None
-    step = Step(engine, train, precision, optimizer, schedule, average, config.train.clip_norm)
     training = Training(
         config=config,
-        task=task,
         engine=engine,
-        order=order,
-        step=step,
+        sampler=sampler,
+        loader=train,
+        precision=precision,
+        optimizer=optimizer,
+        schedule=schedule,
         evaluator=evaluator,
         monitor=monitor,
         callbacks=recipes.callbacks,
         total_steps=total_steps,
-        eval_every=eval_every,
+        eval_every=_eval_every(config, sampler, total_steps),
         identity=identity,
         progress=reached or Progress(),
     )
@@ -110,32 +106,32 @@ def make_evaluator(
 
 def calibrate(training: Training) -> None:
     """Gives an optimizer that asks for one a pass over the data before training."""
-    optimizer: Any = training.step.optimizer
-    # An order and seeds of its own, so that the run's are as they would be without the pass.
-    order = Sampler(
-        training.order.rows, training.order.batch_size, derive(training.config.seed, "calibrate")
-    )
+    # It has an order and seeds of its own, so that the run's are as they would be without it.
+    sampler = replace(training.sampler, seed=derive(training.config.seed, "calibrate"))
 
-    def gradients(limit: int | None) -> Any:
-        count = min(limit or order.steps_per_epoch, order.steps_per_epoch)
-        batches = ((-n, rows) for n, rows in enumerate(islice(order.batches(0), count), start=1))
+    def gradients(limit: int | None) -> Iterator[None]:
+        count = min(limit or sampler.steps_per_epoch, sampler.steps_per_epoch)
+        batches = zip(range(-1, -count - 1, -1), sampler.batches(0), strict=False)
         with (
-            closing(training.step.feed.load(batches)) as shares,
+            training.stepper.steps(batches, update=False) as steps,
             progress("Measuring gradients before training", count) as advance,
         ):
-            for _ in training.step.gradients(shares):
-                yield
+            for _, result in steps:
+                if result.weight:
+                    yield
                 advance(1)
 
-    if hasattr(optimizer, "calibrate"):
-        optimizer.calibrate(training.model, gradients)
+    if hasattr(training.optimizer, "calibrate"):
+        training.optimizer.calibrate(training.model, gradients)
 
 
-def _total_steps(config: Config, order: Sampler, reached: Progress) -> int:
+def _total_steps(config: Config, sampler: Sampler, reached: Progress) -> int:
     if config.train.steps:
         return config.train.steps
     assert config.train.epochs
-    return reached.step + order.steps_between(reached.rows_seen, order.rows_in(config.train.epochs))
+    return reached.step + sampler.steps_between(
+        reached.rows_seen, sampler.rows_in(config.train.epochs)
+    )
 
 
 def _content(task: Task, train: BatchLoader, val: BatchLoader | None) -> dict[str, str]:
@@ -146,8 +142,8 @@ def _content(task: Task, train: BatchLoader, val: BatchLoader | None) -> dict[st
             "The validation data starts with the same rows as the training data. If dataset() "
             "draws them at random, give each split a generator with a seed of its own."
         )
-    feeds = {"training data": train, VALIDATION_DATA: val}
-    return {what: fingerprint_of(feed.dataset, what) for what, feed in feeds.items() if feed}
+    loaders = {"training data": train, VALIDATION_DATA: val}
+    return {what: fingerprint_of(each.dataset, what) for what, each in loaders.items() if each}
 
 
 def _engine_and_optimizer(
@@ -155,7 +151,7 @@ def _engine_and_optimizer(
 ) -> tuple[Engine, torch.optim.Optimizer]:
     config = recipes.config
     if recipes.optimizer.entry.target is not torch.optim.SparseAdam:
-        for module in model.modules():  # few optimizers take sparse gradients, and none needs them
+        for module in model.modules():  # Few optimizers take sparse gradients.
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = False
     engine = make_engine(recipes.task, model, world, config.parallel)
@@ -163,9 +159,9 @@ def _engine_and_optimizer(
     by_length = train.splitter.lengths is not None
     engine.start(config.compile, varying_shapes=by_length)
     plain_cpu = world.device.type == "cpu" and not config.compile and engine.name != "fsdp"
-    if plain_cpu and (by_length or train.splitter.passes > 1):
+    if plain_cpu and (by_length or train.splitter.micro_batches > 1):
         accumulate_embeddings_sparsely(engine.model)
-    if engine.name != "fsdp":  # whose purpose is to give memory back
+    if engine.name != "fsdp":  # FSDP's purpose is to give memory back.
         keep_freed_memory()
     return engine, optimizer
 
@@ -184,9 +180,9 @@ def _monitor(config: Config, task: Task, evaluator: Evaluator | None) -> Monitor
     return None
 
 
-def _eval_every(config: Config, order: Sampler, total_steps: int) -> int | None:
+def _eval_every(config: Config, sampler: Sampler, total_steps: int) -> int | None:
     every = config.eval.every
     if every == "auto":
-        least = min(LEAST_STEPS_BETWEEN_EVALUATIONS, order.steps_per_epoch)
+        least = min(LEAST_STEPS_BETWEEN_EVALUATIONS, sampler.steps_per_epoch)
         return max(math.ceil(total_steps / 10), least)
-    return order.steps_per_epoch if every == "epoch" else every
+    return sampler.steps_per_epoch if every == "epoch" else every

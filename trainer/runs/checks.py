@@ -1,15 +1,15 @@
-"""What a built run cannot do, or will do otherwise than its user is likely to think."""
+"""Refuses what a built run cannot do, and warns where it will surprise its user."""
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainer.data.loader import BatchLoader
+from trainer.data.microbatches import Splitter
 from trainer.data.sampler import Sampler
 from trainer.errors import ConfigError
 from trainer.training.precision import Precision
 from trainer.training.state import Training
 from trainer.utils.console import log
+from trainer.utils.torch_compat import BatchNorm
 
 
 def check_model(model: nn.Module, precision: Precision) -> None:
@@ -22,9 +22,9 @@ def check_model(model: nn.Module, precision: Precision) -> None:
 
 def check_run(training: Training, scheduler_name: str) -> None:
     _check_evaluations(training, scheduler_name)
-    _warn_of_batch_norm(training.model, training.step.feed, training.order)
+    _warn_of_batch_norm(training.model, training.loader.splitter, training.sampler)
     _warn_of_task_state(training)
-    if (warmup := training.step.schedule.warmup_steps) > training.total_steps:
+    if (warmup := training.schedule.warmup_steps) > training.total_steps:
         log.warning(
             "The warm-up of %d steps is longer than the run of %d, which never reaches optim.lr.",
             *(warmup, training.total_steps),
@@ -32,7 +32,7 @@ def check_run(training: Training, scheduler_name: str) -> None:
 
 
 def _check_evaluations(training: Training, scheduler_name: str) -> None:
-    follows_metric, every = training.step.schedule.takes_metric, training.eval_every
+    follows_metric, every = training.schedule.takes_metric, training.eval_every
     if follows_metric and not (training.evaluator and every):
         raise ConfigError(
             f"{scheduler_name} follows a validation metric. It needs validation data and "
@@ -43,17 +43,16 @@ def _check_evaluations(training: Training, scheduler_name: str) -> None:
         log.warning("No evaluation comes before the end for %s to read. Lower eval.every.", reader)
 
 
-def _warn_of_batch_norm(model: nn.Module, train: BatchLoader, order: Sampler) -> None:
-    if not any(isinstance(module, _BatchNorm) and module.training for module in model.modules()):
+def _warn_of_batch_norm(model: nn.Module, splitter: Splitter, sampler: Sampler) -> None:
+    if not any(isinstance(module, BatchNorm) and module.training for module in model.modules()):
         return
-    splitter = train.splitter
-    if splitter.passes > 1 or splitter.processes > 1 or splitter.lengths is not None:
+    if splitter.micro_batches > 1 or splitter.ranks > 1 or splitter.lengths is not None:
         log.warning(
             "BatchNorm mixes the rows of a micro-batch, so this model's result depends on how a "
             "step is split: on accum, and on the number of processes."
         )
-    if order.rows % order.batch_size == 1 < order.rows:
-        size = next(n for n in range(order.batch_size, order.rows + 1) if order.rows % n != 1)
+    if sampler.rows % sampler.batch_size == 1 < sampler.rows:
+        size = next(n for n in range(sampler.batch_size, sampler.rows + 1) if sampler.rows % n != 1)
         log.warning(
             "Each epoch ends with a batch of one row, on which BatchNorm may fail. "
             "train.batch_size=%d avoids it.",

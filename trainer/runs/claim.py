@@ -1,4 +1,4 @@
-"""Where a run is written: a new folder, the one it continues, or a fork of that one."""
+"""Claims the folder that a run writes to: a new one, the one it continues, or a fork of that."""
 
 import shutil
 from contextlib import ExitStack
@@ -8,10 +8,12 @@ from pathlib import Path
 from trainer.checkpoint.format import Checkpoint, folder_name, list_checkpoints
 from trainer.checkpoint.locate import find_checkpoint, is_checkpoint, newest_whole
 from trainer.checkpoint.store import CheckpointStore
+from trainer.config.changes import Changes
+from trainer.config.schema import Config
 from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint
 from trainer.loggers.history import rewind_history
-from trainer.runs.folder import RunFolder, new_run_path
-from trainer.runs.request import RunRequest
+from trainer.runs.folder import RunFolder, Summary, new_run_path
+from trainer.runs.request import RunRequest, config_in
 from trainer.training.progress import Progress
 from trainer.utils.console import log
 from trainer.utils.files import user_path, writing_to
@@ -35,7 +37,7 @@ class ClaimedFolder:
         if origin and home and home.samefile(path):
             if is_checkpoint(origin):
                 return cls(folder, Checkpoint.open(origin))
-            CheckpointStore(folder.checkpoints).tidy()  # a kill may have left one half renamed
+            CheckpointStore(folder.checkpoints).tidy()  # A kill may have left one half renamed.
             checkpoint, damaged = newest_whole(folder.checkpoints)
             if checkpoint is None:
                 raise CheckpointError(
@@ -60,7 +62,30 @@ class ClaimedFolder:
         source = self.checkpoint and self.checkpoint.path.resolve().parent
         return source is not None and source != self.folder.checkpoints.resolve()
 
-    def prepare(self, progress: Progress) -> bool:
+    def changes(self, config: Config) -> Changes:
+        """How `config` differs from what the run was last saved or started with."""
+        saved = self.checkpoint.read("run")["config"] if self.checkpoint else config_in(self.folder)
+        return Changes.between(saved or {}, config)
+
+    def summary_if_complete(self, config: Config) -> Summary | None:
+        """The summary of a run that this config leaves nothing to do for."""
+        summary = self.folder.summary()
+        if summary is None or not summary.ended_in_order:
+            return None
+        changes = self.changes(config)
+        is_complete = summary.is_complete and not changes.affecting_result()
+        if self.checkpoint:
+            # A tracker that is new to the run can still be given its history.
+            is_current = self.checkpoint.step == summary.step and "log.to" not in changes
+            return summary if is_complete and is_current else None
+        if is_complete:
+            return summary
+        raise ConfigError(
+            f"The run in {self.folder.path} reached step {summary.step}, but its checkpoints are "
+            "gone. Starting again would erase its records: remove the folder, or choose another."
+        )
+
+    def rewind_to(self, progress: Progress) -> bool:
         """Makes the folder agree with the checkpoint. Returns whether it did already."""
         folder, earlier = self.folder, self.folder.summary()
         with writing_to(folder.path):
@@ -70,7 +95,7 @@ class ClaimedFolder:
         rewound = rewind_history(
             folder.history, progress.step, progress.evaluated_step == progress.step
         )
-        return earlier is not None and earlier.status not in ("running", "failed") and not rewound
+        return earlier is not None and earlier.ended_in_order and not rewound
 
 
 def _run_to_continue(origin: Path) -> Path | None:
@@ -79,9 +104,8 @@ def _run_to_continue(origin: Path) -> Path | None:
         return origin
     origin = origin.resolve()
     newest = list(list_checkpoints(origin.parent).values())[-1:]
-    return (
-        origin.parent.parent if origin.parent.name == "checkpoints" and newest == [origin] else None
-    )
+    is_newest_of_run = origin.parent.name == "checkpoints" and newest == [origin]
+    return origin.parent.parent if is_newest_of_run else None
 
 
 def _fork(checkpoint: Checkpoint, folder: RunFolder) -> None:
@@ -92,12 +116,8 @@ def _fork(checkpoint: Checkpoint, folder: RunFolder) -> None:
         shutil.copyfile(history, folder.history)
     folder.checkpoints.mkdir(exist_ok=True)
     checkpoint.copy_to(folder.checkpoints)
-    if checkpoint.best_step not in (None, checkpoint.step):
+    if (best := checkpoint.best_step) is not None and best != checkpoint.step:
         try:
-            Checkpoint.open(parent / folder_name(checkpoint.best_step or 0)).copy_to(
-                folder.checkpoints
-            )
+            Checkpoint.open(parent / folder_name(best)).copy_to(folder.checkpoints)
         except DamagedCheckpoint:
-            log.warning(
-                "The best checkpoint so far, step %d, is gone or damaged.", checkpoint.best_step
-            )
+            log.warning("The best checkpoint so far, step %d, is gone or damaged.", best)

@@ -18,28 +18,21 @@ from trainer.loggers.history import HISTORY, read_history
 from trainer.utils.files import staged_write, writing_to
 from trainer.utils.formatting import json_safe
 
-OWN_NAMES = (
-    "config.yaml",
-    "summary.json",
-    "metrics.jsonl",
-    "train.log",
-    "tensorboard",
-    "checkpoints",
-)
+OWN_NAMES = ("config.yaml", "summary.json", HISTORY, "train.log", "tensorboard", "checkpoints")
 
 
 @dataclass(frozen=True)
 class Summary:
     """The fields of summary.json, and the folder that it is in."""
 
-    status: str  # running, finished, stopped, early_stopped or failed
+    status: str  # It is running, finished, stopped, early_stopped or failed.
     step: int
     run_dir: Path
     total_steps: int = 0
     rows: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
     best: dict[str, Any] | None = None
-    monitor: dict[str, str] | None = None  # metric and mode
+    monitor: dict[str, str] | None = None  # Its metric and mode.
     seconds: float = 0.0
     skipped: int = 0
     error: str | None = None
@@ -47,6 +40,11 @@ class Summary:
     @property
     def is_complete(self) -> bool:
         return self.status in ("finished", "early_stopped")
+
+    @property
+    def ended_in_order(self) -> bool:
+        """If not, the run failed, was killed or is still going."""
+        return self.status not in ("running", "failed")
 
 
 @dataclass(frozen=True)
@@ -136,5 +134,5 @@ class RunFolder:
 def new_run_path() -> Path:
     """outputs/DATE/TIME, with a number added if another run has that name."""
     base = Path("outputs", datetime.datetime.now().strftime("%Y-%m-%d/%H-%M-%S"))
-    paths = (base.with_name(base.name + f"-{n}" * (n > 1)) for n in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+    numbered = (base.with_name(f"{base.name}-{n}") for n in itertools.count(2))
+    return next(path for path in itertools.chain([base], numbered) if not path.exists())

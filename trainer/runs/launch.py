@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainer.config.overrides import Override
+from trainer.config.roles import TaskDeclaration
 from trainer.errors import ConfigError
-from trainer.parallel.world import own_place
+from trainer.parallel.world import own_rank
 from trainer.runs.folder import Summary
 from trainer.runs.recipes import task_section
 from trainer.runs.request import RunRequest
@@ -36,10 +37,10 @@ def run(
             request = RunRequest.read(overrides, config_dirs)
         else:
             request = _request_with(task, overrides, config_dirs)
-        ending = launch(request, started, task)
-    if ending.signal:
-        raise SystemExit(128 + ending.signal)
-    return ending.summary
+        result = launch(request, started, task)
+    if result.signal:
+        raise SystemExit(128 + result.signal)
+    return result.summary
 
 
 def launch(request: RunRequest, started: float, task: Task | None = None) -> RunResult:
@@ -48,7 +49,7 @@ def launch(request: RunRequest, started: float, task: Task | None = None) -> Run
     `started` is the `time.time()` that the time limit counts from.
     """
     count = request.config.parallel.nproc or 1
-    if count == 1 or own_place():
+    if count == 1 or own_rank():
         return train(request, started, task)
     from trainer.runs.processes import train_in_processes
 
@@ -64,7 +65,11 @@ def _request_with(
         if Override.parse(word).key.partition(".")[0] == "task":
             raise ConfigError(f"{word} has no effect on a task that is given as an object.")
     section = task_section(task)
-    request = RunRequest.read(["task=custom", "task.name=given", *words], config_dirs)
+    request = RunRequest.read(
+        ["task=custom", "task.name=given", *words],
+        config_dirs,
+        task=TaskDeclaration.of_object(task),
+    )
     if len(request.config.task) > 1:
         raise ConfigError(
             "The experiment's task settings have no effect on a task given as an object."

@@ -1,4 +1,4 @@
-"""Asks a task for its data, checks it, and sets up how its batches are split."""
+"""Asks a task for its data, checks it, and makes the loader of each split."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from trainer.utils.seeding import derive, seed_everything
 
 def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLoader | None:
     """`None` if the task has no such split."""
-    # One seed for both splits, so that a task which divides its rows at random does so alike.
+    # Both splits get one seed, so that a task which divides its rows at random does so alike.
     seed_everything(derive(config.seed, "data"))
     dataset: Any = task.dataset(split)
     if dataset is None:

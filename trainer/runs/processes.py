@@ -1,4 +1,4 @@
-"""Runs the processes of `parallel.nproc` under torch's launcher, and ends as one process would."""
+"""Runs the ranks of `parallel.nproc` under torch's launcher, and ends as one process would."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Subproce
 from trainer.config.schema import flatten
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
 from trainer.parallel.launchers import RENDEZVOUS
-from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS
+from trainer.registry import REGISTRIES
 from trainer.runs.folder import RunFolder
 from trainer.runs.request import RunRequest
 from trainer.runs.train import RunResult
@@ -40,8 +40,8 @@ def train_in_processes(
         raise ConfigError("parallel.nproc needs Linux or macOS. Use torchrun, or WSL.")
     with tempfile.TemporaryDirectory(prefix="trainer-") as name:
         mailbox = Path(name)
-        post(mailbox, JOB, (sys.path, _packed(request, started, task)))
-        processes = _Processes(count, mailbox)
+        post(mailbox, JOB, (sys.path, _pickled_job(request, started, task)))
+        processes = _LocalRanks(count, mailbox)
         with processes.running():
             processes.wait(period=0.05)
         reports = [collect(mailbox, str(rank)) for rank in range(count)]
@@ -53,11 +53,11 @@ def train_in_processes(
         return replace(ending, signal=ending.signal and (processes.signal or ending.signal))
     console.show_cursor()
     if processes.signal and processes.statuses.get(0) == -signal.SIGTERM:
-        signal.raise_signal(processes.signal)  # it came before there was anything to save
-    raise _cause(processes.statuses, reports, folder)
+        signal.raise_signal(processes.signal)  # It came before there was anything to save.
+    raise _first_failure(processes.statuses, reports, folder)
 
 
-class _Processes(SubprocessContext):
+class _LocalRanks(SubprocessContext):
     """Each is in a session of its own, so a terminal's Ctrl-C reaches only the launcher."""
 
     def __init__(self, count: int, mailbox: Path) -> None:
@@ -76,7 +76,7 @@ class _Processes(SubprocessContext):
             logs_specs=DefaultLogsSpecs(str(mailbox)),
         )
         self.signal = 0
-        self.statuses: dict[int, int] = {}  # of those that ended by themselves
+        self.statuses: dict[int, int] = {}  # Only ranks that ended by themselves have one.
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -85,16 +85,16 @@ class _Processes(SubprocessContext):
         earlier = {number: signal.getsignal(number) or signal.SIG_DFL for number in taken}
         torch_log = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
         level = torch_log.level
-        torch_log.setLevel(logging.CRITICAL)  # it would report each failure a second time
+        torch_log.setLevel(logging.CRITICAL)  # It would report each failure a second time.
         try:
-            self.start()  # with handlers of torch's that would give no time to save
+            self.start()  # This sets torch's handlers, which would give no time to save.
             for number, handler in earlier.items():
                 signal.signal(number, self._pass_on if number in STOP_SIGNALS else handler)
             yield
         finally:
             for pid in self.pids().values():
                 with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(pid, signal.SIGKILL)  # with any loaders that outlived it
+                    os.killpg(pid, signal.SIGKILL)  # This includes its loader workers.
             super().close(signal.SIGKILL)
             torch_log.setLevel(level)
             for number, handler in earlier.items():
@@ -119,8 +119,8 @@ class _Processes(SubprocessContext):
 
 def _environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
-    variables = {key: os.environ.get(key, value) for key, value in defaults.items()}
+    threads = str(max(1, torch.get_num_threads() // count))
+    variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)}
     variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
     variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
     variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
@@ -130,7 +130,7 @@ def _environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
     return variables
 
 
-def _packed(request: RunRequest, started: float, task: Task | None) -> bytes:
+def _pickled_job(request: RunRequest, started: float, task: Task | None) -> bytes:
     """The job, with whatever the calling script or notebook has defined and registered."""
     instead = "or start this script with torchrun in place of parallel.nproc"
     for key, value in flatten(request.config.saved()).items():
@@ -139,7 +139,7 @@ def _packed(request: RunRequest, started: float, task: Task | None) -> bytes:
                 f"{key}={value} cannot be imported by the processes of parallel.nproc. "
                 f"Move it to a module of its own, {instead}."
             )
-    registered = {registry.kind: registry.local for registry in (OPTIMIZERS, SCHEDULERS, TASKS)}
+    registered = {registry.kind: registry.local for registry in REGISTRIES}
     try:
         packed: bytes = cloudpickle.dumps((request, started, task, registered))
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
@@ -150,14 +150,16 @@ def _packed(request: RunRequest, started: float, task: Task | None) -> bytes:
     return packed
 
 
-def _cause(statuses: dict[int, int], reports: list[Any], folder: RunFolder | None) -> BaseException:
+def _first_failure(
+    statuses: dict[int, int], reports: list[Any], folder: RunFolder | None
+) -> BaseException:
     """The first failure. The others only lost touch with that process."""
     failed = [rank for rank, report in enumerate(reports) if isinstance(report, Failure)]
     silent = [rank for rank in statuses if reports[rank] is None]
     error: BaseException
     if silent or not failed:
         rank = silent[0] if silent else next(rank for rank in statuses if statuses[rank])
-        error = TrainingFailed(_death(rank, statuses[rank]))
+        error = TrainingFailed(_describe_exit(rank, statuses[rank]))
         described = details = str(error)
     else:
         rank = min(failed, key=lambda rank: reports[rank].time)
@@ -165,28 +167,29 @@ def _cause(statuses: dict[int, int], reports: list[Any], folder: RunFolder | Non
         described = details = str(error)
         if not isinstance(error, TrainerError | TrainingFailed):
             described, details = reports[rank].described, reports[rank].traceback
-            error.__cause__ = _Elsewhere(f"process {rank} failed here:\n{details}")
+            error.__cause__ = _RemoteTraceback(f"process {rank} failed here:\n{details}")
     if folder:
-        _record(folder, described, details)
+        _record_failure(folder, described, details)
     return error
 
 
-class _Elsewhere(Exception):
+class _RemoteTraceback(Exception):
     """Carries the traceback of another process."""
 
 
-def _death(rank: int, status: int) -> str:
+def _describe_exit(rank: int, status: int) -> str:
     how = f"exited with status {status}"
     if status < 0:
         how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        how += ", as happens when memory runs out" * (status == -signal.SIGKILL)
+    if status == -signal.SIGKILL:
+        how += ", as happens when memory runs out"
     return f"Process {rank} {how}. The run's checkpoints are whole: remove the cause and resume."
 
 
-def _record(folder: RunFolder, described: str, details: str) -> None:
-    """Puts the cause in the run's folder, where the main process did not know it."""
+def _record_failure(folder: RunFolder, described: str, details: str) -> None:
+    """Puts the cause in the run's folder, where rank 0 did not know it."""
     summary = folder.summary()
-    if summary and summary.status in ("running", "failed") and summary.error != described:
+    if summary and not summary.ended_in_order and summary.error != described:
         with messages() as shown, suppress(TrainingFailed, OSError):
             shown.copy_to(folder.path / "train.log")
             log.debug("%s", details)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.callback import Callback
-from trainer.config.schema import Config
+from trainer.config.schema import NAMED_GROUPS, Config
 from trainer.errors import ConfigError
 from trainer.loggers.base import Logger, Start
 from trainer.loggers.trackers import find_trackers
@@ -36,13 +36,13 @@ class Recipes:
     @classmethod
     def read(cls, config: Config, task: Task | None = None) -> "Recipes":
         allow_local_imports()
-        for group in ("task", "optim", "sched"):
+        for group in NAMED_GROUPS:
             if is_target(getattr(config, group)):
                 raise ConfigError(f"{group} names its class with `name`, not with `_target_`.")
         optimizer = read_optimizer(config.optim, config.seed)
         if config.parallel.name == "fsdp":
             optimizer.check_shardable()
-        scheduler = SchedulerRecipe.read(builder(config.sched, "sched")())
+        scheduler = read_scheduler(config.sched)
         _try_together(optimizer, scheduler, config)
         task = task or make_task(config)
         _check_state_methods(task)
@@ -58,6 +58,10 @@ class Recipes:
 
 def read_optimizer(options: Mapping[str, Any], seed: int) -> OptimizerRecipe:
     return OptimizerRecipe.read(builder(options, "optim")(), seed)
+
+
+def read_scheduler(options: Mapping[str, Any]) -> SchedulerRecipe:
+    return SchedulerRecipe.read(builder(options, "sched")())
 
 
 def make_task(config: Config) -> Task:
@@ -102,7 +106,7 @@ def _try_together(optimizer: OptimizerRecipe, scheduler: SchedulerRecipe, config
             f"{optimizer.entry.name} evaluates the loss several times per step, which loss scaling "
             "cannot follow. Use amp=fp32 or amp=bf16."
         )
-    if config.train.steps:  # otherwise the length is known only once the data is
+    if config.train.steps:  # Otherwise the length is known only once the data is.
         Schedule(scheduler, trial, config.train.steps, scheduler.arguments.get("mode", "min"))
 
 

@@ -18,7 +18,7 @@ from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes
 from trainer.task import Task
 from trainer.training.state import Training
 from trainer.utils.console import console, log
-from trainer.utils.formatting import counted, duration, named_values
+from trainer.utils.formatting import counted, duration, named_values, shown
 from trainer.utils.validation import parameters_of
 
 MOST_GROUPS_SHOWN = 8
@@ -26,13 +26,9 @@ MOST_GROUPS_SHOWN = 8
 
 def facts(recipes: Recipes, training: Training) -> dict[str, str]:
     """What will be trained and how, by label."""
-    schedule, optimizer = training.step.schedule, recipes.optimizer
-    warmup = (
-        {}
-        if recipes.scheduler.has_own_warmup
-        else {"num_warmup_steps": schedule.warmup_steps or None}
-    )
-    fused = {"fused": training.step.optimizer.defaults.get("fused") or None}
+    schedule, optimizer = training.schedule, recipes.optimizer
+    warmup = None if recipes.scheduler.has_own_warmup else schedule.warmup_steps or None
+    fused = {"fused": training.optimizer.defaults.get("fused") or None}
     defaults = {
         key: optimizer.value_of(key)
         for key in ("lr", "weight_decay")
@@ -44,7 +40,10 @@ def facts(recipes: Recipes, training: Training) -> dict[str, str]:
         **training.task.describe(),
         "optimizer": _call(optimizer.entry, defaults | optimizer.arguments | fused),
         "groups": "\n".join(_group_lines(training)),
-        "scheduler": _call(recipes.scheduler.entry, schedule.arguments | warmup),
+        "scheduler": _call(
+            recipes.scheduler.entry,
+            schedule.arguments | ({"num_warmup_steps": warmup} if warmup else {}),
+        ),
         "steps": _length(training),
         "batch": _batch(training),
         "evaluation": _evaluation(training),
@@ -61,14 +60,14 @@ def as_table(labelled: Mapping[str, str]) -> str:
             for line in text.split("\n")
             for piece in textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
         ]
-        whole = label == "folder"  # to be copied
+        whole = label == "folder"  # It must be possible to copy it.
         lines.append(label.ljust(indent) + (text if whole else ("\n" + " " * indent).join(wrapped)))
     return "\n".join(lines)
 
 
 def groups_of(training: Training) -> list[dict[str, Any]]:
     """Each parameter group with its size, its peak rate and its decay."""
-    groups = training.step.optimizer.param_groups
+    groups = training.optimizer.param_groups
     return [
         {
             "name": group["name"],
@@ -77,7 +76,7 @@ def groups_of(training: Training) -> list[dict[str, Any]]:
             "lr": lr,
             "weight_decay": group.get("weight_decay"),
         }
-        for group, lr in zip(groups, training.step.schedule.built_lrs, strict=True)
+        for group, lr in zip(groups, training.schedule.built_lrs, strict=True)
     ]
 
 
@@ -94,7 +93,7 @@ def report_end(summary: Summary, config: Config, task: Task | None, in_sweep: bo
         lines["best"] = f"{named_values({best['metric']: best['value']})} at step {best['step']:,}"
     lines["folder"] = str(summary.run_dir)
     log.info("\n%s after %s%s.\n%s", ending, duration(summary.seconds), skipped, as_table(lines))
-    if not in_sweep:  # which ends with a command of its own
+    if not in_sweep:  # A sweep ends with a command of its own.
         commands = _next_commands(summary, config, task)
         log.info("\nNext:\n%s", "\n".join(f"  {line}" for line in commands))
 
@@ -126,70 +125,67 @@ def _next_commands(summary: Summary, config: Config, task: Task | None) -> list[
     if "tensorboard" in config.log.to:
         beside = Path(sys.executable).with_name("tensorboard")
         viewer = (
-            "tensorboard"
-            if trainer == "trainer" or not beside.exists()
-            else shlex.quote(str(beside))
+            shlex.quote(str(beside)) if trainer != "trainer" and beside.exists() else "tensorboard"
         )
         commands.append(f"{viewer} --logdir {folder}")
     return commands
 
 
 def _device(training: Training) -> str:
-    world, engine = training.engine.world, training.engine
+    world, engine = training.world, training.engine
     device = world.device
     detail = counted(torch.get_num_threads(), "thread") if device.type == "cpu" else ""
     if device.type == "cuda":
         detail = torch.cuda.get_device_name(device)
-    parts = [f"{device.type} ({detail})" if detail else device.type, training.step.precision.name]
-    parts += [f"{engine.name} over {world.size} processes"] * (world.size > 1)
-    return ", ".join(parts + ["compiled"] * training.config.compile)
+    parts = [f"{device.type} ({detail})" if detail else device.type, training.precision.name]
+    return ", ".join([*parts, *layout(engine.name, world.size, training.config.compile)])
+
+
+def layout(engine: str, ranks: int, compiled: bool) -> list[str]:
+    parts = [f"{engine} over {ranks} processes"] if ranks > 1 else []
+    return [*parts, "compiled"] if compiled else parts
 
 
 def _parameter_count(training: Training) -> str:
     total = sum(parameter.numel() for parameter in training.model.parameters())
     trained = sum(group["parameters"] for group in groups_of(training))
-    return f"{total:,} parameters" + f", of which {trained:,} train" * (trained < total)
+    return f"{total:,} parameters" + (f", of which {trained:,} train" if trained < total else "")
 
 
 def _call(entry: Entry, arguments: Mapping[str, Any]) -> str:
-    def shown(value: Any) -> str:
-        if isinstance(value, list | tuple):
-            return f"[{','.join(map(shown, value))}]"
-        return f"{value:g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
-
     listed = [f"{key}={shown(value)}" for key, value in arguments.items() if value is not None]
     return " ".join([f"{entry.name} ({entry.source})", *listed])
 
 
 def _group_lines(training: Training) -> list[str]:
-    lines = [
-        f"{group['name']}: {group['parameters']:,} parameters, lr {group['lr']:g}"
-        + f", weight decay {group['weight_decay'] or 0:g}" * (group["weight_decay"] is not None)
-        for group in groups_of(training)
-    ]
+    lines = []
+    for group in groups_of(training):
+        line = f"{group['name']}: {group['parameters']:,} parameters, lr {group['lr']:g}"
+        decay = group["weight_decay"]
+        lines.append(line if decay is None else f"{line}, weight decay {decay:g}")
     if len(lines) > MOST_GROUPS_SHOWN:
         lines[MOST_GROUPS_SHOWN - 1 :] = [f"and {len(lines) - MOST_GROUPS_SHOWN + 1} more groups"]
     return lines
 
 
 def _length(training: Training) -> str:
-    order, progress = training.order, training.progress
-    left = (training.total_steps - progress.step) / order.steps_per_epoch
-    epochs = counted(round(progress.rows_seen / order.rows + left, 2), "epoch")
-    each = f"{counted(order.rows, 'row')} in {counted(order.steps_per_epoch, 'step')}"
+    sampler, progress = training.sampler, training.progress
+    left = (training.total_steps - progress.step) / sampler.steps_per_epoch
+    epochs = counted(round(progress.rows_seen / sampler.rows + left, 2), "epoch")
+    each = f"{counted(sampler.rows, 'row')} in {counted(sampler.steps_per_epoch, 'step')}"
     return f"{training.total_steps:,}, which is {epochs} of {each}"
 
 
 def _batch(training: Training) -> str:
-    splitter, order = training.step.feed.splitter, training.order
-    rows, processes = min(order.batch_size, order.rows), counted(splitter.processes, "process")
+    splitter, sampler = training.loader.splitter, training.sampler
+    rows, processes = min(sampler.batch_size, sampler.rows), counted(splitter.ranks, "process")
     step = f"{counted(rows, 'row')} per step"
     if splitter.lengths is not None:
         cap = f" of at most {splitter.max_tokens:,} tokens" if splitter.max_tokens else ""
         return f"{step} over {processes}, in micro-batches{cap} cut by length"
-    each, rest = divmod(rows, splitter.processes * splitter.passes)
+    each, rest = divmod(rows, splitter.ranks * splitter.micro_batches)
     size = f"up to {counted(each + 1, 'row')}" if rest else counted(each, "row")
-    return f"{step} = {processes} x {counted(splitter.passes, 'micro-batch')} x {size}"
+    return f"{step} = {processes} x {counted(splitter.micro_batches, 'micro-batch')} x {size}"
 
 
 def _evaluation(training: Training) -> str:

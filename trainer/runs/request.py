@@ -1,17 +1,15 @@
 """What a training command asks for: its config, and the run that it continues, if any."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from trainer.config.compose import compose, run_keys, sweep_settings
-from trainer.config.files import read_yaml
 from trainer.config.overrides import escape
-from trainer.config.schema import Config
+from trainer.config.roles import TaskDeclaration
+from trainer.config.schema import NAMED_GROUPS, Config
+from trainer.config.yaml_files import read_values
 from trainer.errors import CheckpointError, ConfigError, TrainerError
 from trainer.runs.folder import RunFolder
 from trainer.utils.files import user_path
@@ -20,13 +18,17 @@ from trainer.utils.files import user_path
 @dataclass(frozen=True)
 class RunRequest:
     config: Config
-    origin: Path | None  # the run or checkpoint to continue
+    origin: Path | None  # The run or checkpoint to continue.
     config_dirs: tuple[str, ...] = ()
     in_sweep: bool = False
 
     @classmethod
     def read(
-        cls, words: Sequence[str], config_dirs: Sequence[str | Path] = (), in_sweep: bool = False
+        cls,
+        words: Sequence[str],
+        config_dirs: Sequence[str | Path] = (),
+        in_sweep: bool = False,
+        task: TaskDeclaration | None = None,
     ) -> "RunRequest":
         keys = run_keys(words, config_dirs)
         if not in_sweep and (unused := sweep_settings(words, config_dirs)):
@@ -35,7 +37,7 @@ class RunRequest:
                 "Run it with `trainer -m`, or remove that setting."
             )
         origin = _origin(keys["resume"], keys["run_dir"])
-        config = compose(words, config_dirs, saved_config(origin) if origin else None)
+        config = compose(words, config_dirs, saved_config(origin) if origin else None, task)
         return cls(replace(config, **keys), origin, tuple(map(str, config_dirs)), in_sweep)
 
 
@@ -43,11 +45,11 @@ def saved_config(run: Path) -> dict[str, Any]:
     """The config in force in a run, or the one that a checkpoint was saved with."""
     if RunFolder(run).config.is_file():
         try:
-            values: Any = OmegaConf.to_container(read_yaml(RunFolder(run).config)[0])
+            values = read_values(RunFolder(run).config)
         except TrainerError as error:
             raise ConfigError(f"{error} Fix it, or remove it to use the checkpoint's.") from None
-        if all(isinstance(values.get(group), dict) for group in ("task", "optim", "sched")):
-            return dict(values)
+        if all(isinstance(values.get(group), dict) for group in NAMED_GROUPS):
+            return values
     from trainer.checkpoint.locate import find_checkpoint
 
     checkpoint = find_checkpoint(run, "last")
@@ -62,14 +64,9 @@ def saved_config(run: Path) -> dict[str, Any]:
 def config_in(folder: RunFolder) -> dict[str, Any] | None:
     """The plain values of a run's config.yaml; `None` if it cannot be read."""
     try:
-        values: Any = OmegaConf.to_container(read_yaml(folder.config)[0], resolve=True)
-    except (TrainerError, OmegaConfBaseException):
+        return read_values(folder.config, resolve=True)
+    except TrainerError:
         return None
-    return dict(values)
-
-
-def as_yaml(values: Mapping[str, Any]) -> str:
-    return OmegaConf.to_yaml(OmegaConf.create(escape(dict(values))))
 
 
 def _origin(resume: str | None, run_dir: str | None) -> Path | None:

@@ -1,11 +1,13 @@
-"""One process's part in a run: claim a folder, build or resume, train, report."""
+"""A run's life on one rank: claim a folder, build or resume, train, report."""
 
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from trainer.config.schema import seconds_in
+from trainer.config.yaml_files import as_yaml
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
 from trainer.loggers.base import Logger, Start
 from trainer.loggers.history import History
@@ -16,21 +18,23 @@ from trainer.runs.claim import ClaimedFolder
 from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.recipes import Recipes
 from trainer.runs.report import as_table, facts, report_end
-from trainer.runs.request import RunRequest, as_yaml, config_in
-from trainer.runs.resume import changes_between, changes_since, is_of_consequence, resume
+from trainer.runs.request import RunRequest
+from trainer.runs.resume import resume
 from trainer.task import Task
 from trainer.training.loop import Loop
+from trainer.training.saving import Saver
 from trainer.training.state import Training
-from trainer.training.stopping import Interruptions
+from trainer.training.stopping import StopRequests
 from trainer.utils.console import Messages, log, messages
 from trainer.utils.files import writing_to
 from trainer.utils.memory import collected_rarely
+from trainer.utils.signals import stop_signals_handled_by
 
 
 @dataclass(frozen=True)
 class RunResult:
     summary: Summary
-    signal: int = 0  # the one that stopped the run, if any
+    signal: int = 0  # The signal that stopped the run, if any.
 
 
 def train(
@@ -39,77 +43,67 @@ def train(
     task: Task | None = None,
     announce: Callable[[RunFolder], None] = lambda _: None,
 ) -> RunResult:
-    """One process's part in a run. The time limit counts from `started`, a `time.time()`."""
+    """The time limit counts from `started`, a `time.time()`. `announce` is told the folder."""
+    config = request.config
     with collected_rarely():
-        recipes = Recipes.read(request.config, task)
-    with (
-        join(request.config) as world,
-        messages(quiet=not world.is_main) as shown,
-        ExitStack() as locks,
-    ):
-        site = world.on_main(lambda: ClaimedFolder.claim(request, locks))
-        if summary := world.on_main(lambda: _already_complete(site, recipes)):
-            log.info("The run in %s is complete, so there is nothing to do.", site.folder.path)
+        recipes = Recipes.read(config, task)
+    with join(config) as world, messages(quiet=not world.is_main) as shown, ExitStack() as locks:
+        claimed = world.on_main(lambda: ClaimedFolder.claim(request, locks))
+        if summary := world.on_main(lambda: claimed.summary_if_complete(config)):
+            log.info("The run in %s is complete, so there is nothing to do.", claimed.folder.path)
             return RunResult(summary)
-        training = _prepare(recipes, world, site)
-        announce(site.folder)
-        ending = _run_loop(recipes, training, site, shown, started)
-        report_end(ending.summary, request.config, recipes.task, request.in_sweep)
-        return ending
-
-
-def _already_complete(site: ClaimedFolder, recipes: Recipes) -> Summary | None:
-    summary, checkpoint = site.folder.summary(), site.checkpoint
-    if summary and not checkpoint and summary.status not in ("running", "failed"):
-        changes = changes_between(config_in(site.folder) or {}, recipes.config)
-        if summary.is_complete and not is_of_consequence(changes):
-            return summary
-        raise ConfigError(
-            f"The run in {site.folder.path} reached step {summary.step}, but its checkpoints are "
-            "gone. Starting again would erase its records: remove the folder, or choose another."
-        )
-    if not (summary and summary.is_complete and checkpoint and checkpoint.step == summary.step):
-        return None
-    changes = changes_since(checkpoint, recipes.config)
-    # A tracker that is new to the run can still be given its history.
-    return None if is_of_consequence(changes) or "log.to" in changes else summary
+        training = _build_or_resume(recipes, world, claimed)
+        announce(claimed.folder)
+        result = _run_loop(recipes, training, claimed, shown, started)
+        report_end(result.summary, config, recipes.task, request.in_sweep)
+        return result
 
 
 @collected_rarely()
-def _prepare(recipes: Recipes, world: World, site: ClaimedFolder) -> Training:
-    training = resume(recipes, world, site.checkpoint) if site.checkpoint else build(recipes, world)
-    log.info("%s\n", as_table(facts(recipes, training) | {"folder": str(site.folder.path)}))
+def _build_or_resume(recipes: Recipes, world: World, claimed: ClaimedFolder) -> Training:
+    checkpoint = claimed.checkpoint
+    training = resume(recipes, world, checkpoint) if checkpoint else build(recipes, world)
+    log.info("%s\n", as_table(facts(recipes, training) | {"folder": str(claimed.folder.path)}))
     stop_after, step = recipes.config.train.stop_after, training.progress.step
     if stop_after is not None and stop_after < step:
         raise ConfigError(f"train.stop_after={stop_after} has passed: the run is at step {step}.")
-    if site.checkpoint is None:
+    if checkpoint is None:
         calibrate(training)
     return training
 
 
 def _run_loop(
-    recipes: Recipes, training: Training, site: ClaimedFolder, shown: Messages, started: float
+    recipes: Recipes, training: Training, claimed: ClaimedFolder, shown: Messages, started: float
 ) -> RunResult:
-    limit, world = training.config.train.time_limit, training.engine.world
-    interruptions = Interruptions(started + seconds_in(limit) if limit else None)
+    config, world, folder = training.config, training.world, claimed.folder
+    limit = config.train.time_limit
+    stop_requests = StopRequests(started + seconds_in(limit) if limit else None)
+    saver = Saver(folder.checkpoints, config.checkpoint, world, training.state_dict)
+    write_summary = _summary_writer(training, folder)
     loggers: list[Logger] = []
-    loop, status = Loop(training, site.folder, loggers, interruptions), "failed"
 
     def open_folder() -> None:
-        in_step = site.prepare(training.progress)
-        loop.write_summary("running")
-        site.folder.write("config.yaml", as_yaml(training.config.saved()))
-        shown.copy_to(site.folder.path / "train.log")
-        with writing_to(site.folder.path):
-            loggers.extend(_loggers(recipes, training, site, in_step))
+        """Nothing has been written until now, so a refused run has changed nothing."""
+        is_in_sync = claimed.rewind_to(training.progress) and not claimed.changes(config)
+        write_summary()
+        folder.write("config.yaml", as_yaml(config.saved()))
+        shown.copy_to(folder.path / "train.log")
+        step, total = training.progress.step, training.total_steps
+        start = Start(folder.path, config.saved(), step, is_in_sync)
+        with writing_to(folder.path):
+            trackers = [tracker(start) for tracker in recipes.trackers]
+            terminal = Terminal(step, total, min(total, config.train.stop_after or total))
+            loggers.extend([History(folder.path), *trackers, terminal])
 
-    with interruptions.listening():
+    with stop_signals_handled_by(stop_requests.on_signal):
         world.on_main(open_folder)
+        loop = Loop(training, folder.path, saver, loggers, stop_requests, write_summary)
+        status = "failed"
         try:
             status = loop.run()
-            summary = loop.write_summary(status)  # before a tracker can keep it waiting
+            summary = write_summary(status)  # It comes before a tracker can keep it waiting.
         except Exception as error:
-            _record_failure(loop, error)
+            _record_failure(error, write_summary, saver)
             raise
         finally:
             for logger in loggers:
@@ -117,24 +111,39 @@ def _run_loop(
         return RunResult(summary, loop.signal if status == "stopped" else 0)
 
 
-def _loggers(
-    recipes: Recipes, training: Training, site: ClaimedFolder, in_step: bool
-) -> list[Logger]:
-    config, step, total = training.config, training.progress.step, training.total_steps
-    unchanged = site.checkpoint is not None and not changes_since(site.checkpoint, config)
-    start = Start(site.folder.path, config.saved(), step, in_step and unchanged)
-    trackers = [tracker(start) for tracker in recipes.trackers]
-    last_step = min(total, config.train.stop_after or total)
-    return [History(site.folder.path), *trackers, Terminal(step, total, last_step)]
+def _summary_writer(training: Training, folder: RunFolder) -> Callable[..., Summary]:
+    progress = training.progress
+    clock_start = time.perf_counter() - progress.seconds  # Earlier launches count too.
+
+    def write_summary(status: str = "running", error: str | None = None) -> Summary:
+        progress.seconds = time.perf_counter() - clock_start
+        summary = Summary(
+            status=status,
+            step=progress.step,
+            run_dir=folder.path,
+            total_steps=training.total_steps,
+            rows=training.rows,
+            metrics=dict(progress.metrics),
+            best=progress.best,
+            monitor=training.monitored,
+            seconds=round(progress.seconds, 3),
+            skipped=progress.skipped,
+            error=error,
+        )
+        if training.world.is_main:
+            folder.write_summary(summary)
+        return summary
+
+    return write_summary
 
 
-def _record_failure(loop: Loop, error: Exception) -> None:
+def _record_failure(error: Exception, write_summary: Callable[..., Summary], saver: Saver) -> None:
     explained = isinstance(error, TrainerError | TrainingFailed)
     log.debug("%s", error if explained else traceback.format_exc())
-    with suppress(TrainingFailed, OSError):  # the first failure is the one to show
-        loop.write_summary("failed", str(error) if explained else repr(error))
+    with suppress(TrainingFailed, OSError):  # The first failure is the one to show.
+        write_summary("failed", str(error) if explained else repr(error))
     try:
-        loop.saver.store.wait()
+        saver.store.wait()
     except TrainingFailed as failure:
         log.warning("%s", failure)
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""One of the processes of `parallel.nproc`. It gets its job, and reports, through a folder."""
+"""One of the ranks of `parallel.nproc`. It gets its job, and reports, through a folder."""
 
 import os
 import pickle
@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from trainer.utils.files import staged_write
 
 JOB = "job"
 RUN_FOLDER = "run-folder"
@@ -43,9 +45,8 @@ class Failure:
 
 
 def post(mailbox: Path, name: str, value: Any) -> None:
-    staged = mailbox / f"{name}.partial"
-    staged.write_bytes(pickle.dumps(value))
-    staged.replace(mailbox / name)
+    with staged_write(mailbox / name) as staging:
+        staging.write_bytes(pickle.dumps(value))
 
 
 def collect(mailbox: Path, name: str) -> Any:
@@ -56,21 +57,21 @@ def collect(mailbox: Path, name: str) -> Any:
 def main() -> None:
     mailbox, launcher, rank = Path(sys.argv[1]), int(sys.argv[2]), os.environ["RANK"]
     threading.Thread(target=_end_with, args=(launcher, mailbox), daemon=True).start()
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning is for the launcher
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning is for the launcher.
     if rank != "0":
-        warnings.simplefilter("ignore")  # the main process shows the same ones
+        warnings.simplefilter("ignore")  # Rank 0 shows the same ones.
     try:
         post(mailbox, rank, _train(mailbox, is_main=rank == "0"))
     except BaseException as error:
         post(mailbox, rank, Failure.of(error))
         sys.stdout.flush()
-        os._exit(1)  # an orderly exit could wait for the others, which wait for this one
+        os._exit(1)  # An orderly exit could wait for the others, which wait for this one.
 
 
 def _train(mailbox: Path, is_main: bool) -> Any:
     sys.path[:], job = collect(mailbox, JOB)
 
-    from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS
+    from trainer.registry import REGISTRIES
     from trainer.runs.train import train
     from trainer.utils.console import messages
 
@@ -80,7 +81,7 @@ def _train(mailbox: Path, is_main: bool) -> Any:
 
     with messages(quiet=not is_main):
         request, started, task, registered = pickle.loads(job)
-        for registry in (OPTIMIZERS, SCHEDULERS, TASKS):
+        for registry in REGISTRIES:
             registry.local |= registered[registry.kind]
         return train(request, started, task, announce)
 
@@ -90,4 +91,4 @@ def _end_with(launcher: int, mailbox: Path) -> None:
     while os.getppid() == launcher:
         time.sleep(SECONDS_BETWEEN_LOOKS)
     shutil.rmtree(mailbox, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)  # the group is this process and its loaders
+    os.killpg(os.getpid(), signal.SIGKILL)  # The group is this rank and its loader workers.

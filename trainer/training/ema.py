@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from trainer.utils.torch_compat import foreach_lerp_
+
 
 class WeightAverage:
     """average ← decay · average + (1 − decay) · weight, starting at the first update's weights."""
@@ -20,7 +22,7 @@ class WeightAverage:
         if self._averages:
             averages = list(self._averages.values())
             weights = [self._weights[name].to(a.dtype) for name, a in self._averages.items()]
-            torch._foreach_lerp_(averages, weights, 1 - self.decay)
+            foreach_lerp_(averages, weights, 1 - self.decay)
         if len(self._averages) < len(self._weights):
             for name in self._weights.keys() - self._averages.keys():
                 # In half precision, small changes to the average would be rounded away.

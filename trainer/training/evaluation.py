@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,51 +59,53 @@ class _Scored:
 @dataclass
 class Evaluator:
     engine: Engine
-    feed: BatchLoader
+    loader: BatchLoader
     precision: Precision
     batch_size: int
 
     def __call__(self, interrupted: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
-        """The metrics, the same in every process; `None` if it was `interrupted`."""
-        return self._score(np.arange(len(self.feed)), interrupted)
+        """The metrics, the same on every rank; `None` if it was `interrupted`."""
+        return self._score(np.arange(len(self.loader)), interrupted)
 
     def metric_names(self) -> list[str]:
         names = self.engine.task.metric_names()
         if names is None:
-            sample = np.arange(min(len(self.feed), self.batch_size))
+            sample = np.arange(min(len(self.loader), self.batch_size))
             names = [key.removeprefix(PREFIX) for key in self._score(sample, lambda: False) or {}]
         return list(dict.fromkeys(["loss", *names]))
 
     def _score(self, rows: Rows, interrupted: Callable[[], bool]) -> dict[str, float] | None:
-        if self.feed.splitter.lengths is not None:
-            rows = rows[np.argsort(-self.feed.splitter.lengths[rows], kind="stable")]
+        if self.loader.splitter.lengths is not None:
+            rows = rows[np.argsort(-self.loader.splitter.lengths[rows], kind="stable")]
         batches = [rows[i : i + self.batch_size] for i in range(0, len(rows), self.batch_size)]
         scored: list[_Scored] = []
         with (
             torch.no_grad(),
             _in_eval_mode(self.engine.model),
             self.engine.evaluating(),
-            closing(self.feed.load(enumerate(batches))) as shares,
+            self.loader.load(enumerate(batches)) as loaded,
             progress("Evaluating", len(rows)) as advance,
         ):
-            for share in shares:
+            for batch in loaded:
                 if interrupted():
                     return None
-                scored += self._score_share(share)
-                advance(share.rows)
+                scored += self._score_batch(batch)
+                advance(batch.rows)
         on_cpu = [_Scored(s.rows, s.weight, s.loss.cpu(), s.outputs) for s in scored]
         return self._metrics([each for own in self.engine.world.gather(on_cpu) for each in own])
 
-    def _score_share(self, share: RankBatch) -> list[_Scored]:
+    def _score_batch(self, batch: RankBatch) -> list[_Scored]:
         world = self.engine.world
-        fillers = self.engine.least_passes(share.most_passes, False) - len(share.micro_batches)
-        seed_everything(derive(self.feed.seed, "evaluate", share.number, world.rank), world.device)
-        scored = [self._score_batch(each) for each in share.micro_batches]
-        for _ in range(fillers):
-            self._score_batch(self.feed.filler)
+        needed = self.engine.micro_batches_needed(batch.most_micro_batches, training=False)
+        seed_everything(
+            derive(self.loader.seed, "evaluate", batch.number, world.rank), world.device
+        )
+        scored = [self._score_micro_batch(each) for each in batch.micro_batches]
+        for _ in range(needed - len(scored)):
+            self._score_micro_batch(self.loader.filler)
         return scored
 
-    def _score_batch(self, each: MicroBatch) -> _Scored:
+    def _score_micro_batch(self, each: MicroBatch) -> _Scored:
         with self.precision.autocast():
             match self.engine.evaluate(each.batch):
                 case (Tensor() as loss, Mapping() as outputs) if loss.numel() == 1:
@@ -118,8 +120,11 @@ class Evaluator:
                 raise ConfigError(
                     f"The task's evaluate must give a tensor entry per row in {key!r}."
                 )
-        # Copies, because a view would keep the whole of a batch's activations alive.
-        kept = {key: value.to("cpu", _wide(value), copy=True) for key, value in outputs.items()}
+        # They are copied, because a view would keep the whole of a batch's activations alive.
+        kept = {
+            key: value.to("cpu", _readable_dtype(value), copy=True)
+            for key, value in outputs.items()
+        }
         return _Scored(each.rows, each.weight, loss, kept)
 
     def _metrics(self, scored: list[_Scored]) -> dict[str, float]:
@@ -138,7 +143,7 @@ class Evaluator:
         return {PREFIX + key.removeprefix(PREFIX): float(value) for key, value in metrics.items()}
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
+def _readable_dtype(tensor: Tensor) -> torch.dtype:
     """NumPy and scikit-learn cannot read half precision."""
     return torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
 

@@ -5,7 +5,7 @@ from torch import nn
 from trainer.errors import ConfigError
 
 
-class Flags:
+class ModelFlags:
     """Follows what callbacks change, so that a resume finds the model as they left it."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -16,7 +16,7 @@ class Flags:
 
     def check(self, who: str) -> None:
         """Runs after the user's code has had the model."""
-        if not self._model.training:  # left so after generating a sample, say
+        if not self._model.training:  # It may have been left so after generating a sample.
             for name, module in self._model.named_modules():
                 module.training = self._modes.get(name, True)
         for name, parameter in self._left_out.items():

@@ -1,10 +1,11 @@
 """Measuring and clipping gradients, and making those of embedding tables cheap."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from trainer.utils.torch_compat import foreach_mul_, foreach_norm, sparse_values, unsharded
 
 LARGE_TABLE = 1 << 20  # elements
 
@@ -16,22 +17,20 @@ def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
         if (grad := parameter.grad) is not None:
             if grad.is_sparse:
                 parameter.grad = grad.coalesce()
-                grad = parameter.grad._values()
+                grad = sparse_values(parameter.grad)
             found.append(grad)
     return found
 
 
 def total_norm(gradients: list[Tensor]) -> Tensor:
-    """The norm over all the tensors, and over all processes if they are shards."""
-    norm: Any = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-    whole: Tensor = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-    return whole
+    """The norm over all the tensors, and over all ranks if they are shards."""
+    return unsharded(torch.linalg.vector_norm(torch.stack(foreach_norm(gradients))))
 
 
 def clip(gradients: list[Tensor], norm: float, limit: float | None) -> None:
     """As `clip_grad_norm_`, without a pass over gradients that are within the limit."""
     if limit is not None and (factor := limit / (norm + 1e-6)) < 1:
-        torch._foreach_mul_(gradients, factor)
+        foreach_mul_(gradients, factor)
 
 
 def accumulate_embeddings_sparsely(model: nn.Module) -> None:

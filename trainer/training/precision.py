@@ -1,4 +1,4 @@
-"""The device, and mixed precision on it."""
+"""Mixed precision."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,30 +9,9 @@ from torch.optim import Optimizer
 
 from trainer.config.schema import Amp
 from trainer.errors import ConfigError
+from trainer.utils.torch_compat import cpu_has_bf16
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def choose_device(name: str, local_rank: int | None = None) -> torch.device:
-    """`local_rank` is this process's place on its machine, if it is one of several."""
-    if name == "auto":
-        mps = torch.backends.mps.is_available() and local_rank is None
-        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
-    device = torch.device(name)
-    if device.type == "mps" and not (torch.backends.mps.is_available() and local_rank is None):
-        raise ConfigError("device=mps needs an Apple GPU and one process. Use device=cpu.")
-    if device.type != "cuda":
-        return device
-    if local_rank is not None and device.index is not None:
-        raise ConfigError(f"device={name} would put every process on one GPU. Use device=cuda.")
-    index, count = device.index or local_rank or 0, torch.cuda.device_count()
-    if index >= count:
-        raise ConfigError(
-            f"This run needs GPU number {index}, and torch {torch.__version__} sees {count} GPUs. "
-            "Use device=cpu or fewer processes, or check the driver and CUDA_VISIBLE_DEVICES."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 class Precision:
@@ -52,8 +31,8 @@ class Precision:
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self._dtype) if self._dtype else nullcontext()
 
-    def backward(self, loss: Tensor) -> None:
-        (self.scaler.scale(loss) if self.scaler else loss).backward()
+    def backward(self, loss: Tensor, scaled: bool = True) -> None:
+        (self.scaler.scale(loss) if self.scaler and scaled else loss).backward()
 
     def unscale(self, optimizer: Optimizer) -> None:
         """Gives the gradients their true size, and lowers the scale if they overflowed."""
@@ -67,8 +46,9 @@ class Precision:
 
 
 def _fastest(device: torch.device) -> str:
-    if device.type == "cuda":
-        generation = torch.cuda.get_device_capability(device)[0]
-        return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
-    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return "bf16" if native else "fp32"
+    if device.type != "cuda":
+        return "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
+    generation = torch.cuda.get_device_capability(device)[0]
+    if generation >= 8:
+        return "bf16"
+    return "fp16" if generation == 7 else "fp32"

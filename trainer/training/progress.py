@@ -1,4 +1,4 @@
-"""How far a run has come: the numbers that a checkpoint holds besides tensors."""
+"""How far a run has come: the numbers that a checkpoint holds, by these very field names."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -15,7 +15,7 @@ def loggable(values: Mapping[str, Any]) -> dict[str, float]:
 
 
 @dataclass
-class Window:
+class RecordWindow:
     """Sums over the steps since the last record."""
 
     steps: int = 0
@@ -25,7 +25,7 @@ class Window:
     rows: int = 0
     tokens: int = 0
     padded_tokens: int = 0
-    logged: dict[str, float] = field(default_factory=dict)  # by callbacks
+    logged: dict[str, float] = field(default_factory=dict)  # What callbacks have logged.
 
 
 @dataclass
@@ -37,14 +37,17 @@ class Progress:
     skipped_in_a_row: int = 0
     evaluated_step: int = 0
     evaluations_without_gain: int = 0
-    stop_requested: bool = False  # by a callback
-    best: dict[str, Any] | None = None  # step, metric and value
-    metrics: dict[str, float] = field(default_factory=dict)  # the latest of each
-    window: Window = field(default_factory=Window)
+    stop_requested: bool = False  # A callback has asked to stop.
+    best: dict[str, Any] | None = None  # Its step, metric and value.
+    metrics: dict[str, float] = field(default_factory=dict)  # The latest value of each.
+    window: RecordWindow = field(default_factory=RecordWindow)
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self.window.logged |= loggable(values)
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> Self:
-        return cls(**{**state, "window": Window(**state["window"])})
+        return cls(**{**state, "window": RecordWindow(**state["window"])})

@@ -3,41 +3,66 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from trainer.data.loader import RankBatch
 from trainer.loggers.base import Logger, Record
-from trainer.training.progress import Window, loggable
-from trainer.training.state import Training
+from trainer.parallel.engine import Engine
+from trainer.training.precision import Precision
+from trainer.training.progress import Progress, RecordWindow, loggable
 from trainer.training.step import StepResult
 
 
+@dataclass(frozen=True)
 class Recorder:
-    def __init__(self, training: Training, loggers: Sequence[Logger]) -> None:
-        self._training, self._loggers = training, loggers
+    loggers: Sequence[Logger]
+    progress: Progress
+    engine: Engine
+    precision: Precision
+    rows_per_epoch: int
 
-    def add_step(
-        self, share: RankBatch, outcome: StepResult, seconds: float, rates: Record
-    ) -> None:
-        training, progress = self._training, self._training.progress
-        window = progress.window
+    def add_step(self, batch: RankBatch, result: StepResult, seconds: float, lr: float) -> None:
+        window = self.progress.window
         window.steps += 1
         window.seconds += seconds
-        window.rows += share.rows
-        window.tokens += share.tokens
-        window.padded_tokens += share.padded_tokens
-        if not outcome.skipped:
-            window.weight += outcome.weight
-            window.weighted_loss += outcome.weight * outcome.loss
-        for logger in self._loggers:
-            logger.step(progress.step, outcome.loss, rates["lr"])
-        if progress.step % training.config.log.every == 0 or progress.step == training.total_steps:
-            self._write(self._summarise(window, outcome, rates))
-            progress.window = Window()
+        window.rows += batch.rows
+        window.tokens += batch.tokens
+        window.padded_tokens += batch.padded_tokens
+        if not result.skipped:
+            window.weight += result.weight
+            window.weighted_loss += result.weight * result.loss
+        for logger in self.loggers:
+            logger.step(self.progress.step, result.loss, lr)
+
+    def write_training_record(self, grad_norm: float, rates: Mapping[str, float]) -> None:
+        """Sums up the steps since the last one. The norm and the rates are the latest step's."""
+        progress, window, engine = self.progress, self.progress.window, self.engine
+        loss = window.weighted_loss / window.weight if window.weight else math.nan
+        with engine.using_weights("The task's train_metrics"):
+            own_metrics = loggable(engine.task.train_metrics(engine.model, loss))
+        record = {
+            "train/loss": loss,
+            **own_metrics,
+            **rates,
+            "grad_norm": grad_norm,
+            "epoch": progress.rows_seen / self.rows_per_epoch,
+            "ms_per_batch": 1000 * window.seconds / window.steps,
+            "rows_per_second": window.rows / window.seconds,
+        }
+        if window.padded_tokens:
+            record["tokens_per_second"] = window.tokens / window.seconds
+            record["padding"] = 1 - window.tokens / window.padded_tokens
+        if scaler := self.precision.scaler:
+            record["loss_scale"] = scaler.get_scale()
+        if progress.skipped:
+            record["skipped"] = progress.skipped
+        self._write(record | window.logged)
+        progress.window = RecordWindow()
 
     @contextmanager
-    def adding_evaluation(self, metrics: Mapping[str, float]) -> Iterator[None]:
-        """Writes an evaluation's record, with whatever callbacks log in the meantime."""
-        window = self._training.progress.window
+    def evaluation_record(self, metrics: Mapping[str, float]) -> Iterator[None]:
+        """Writes an evaluation's record, with whatever callbacks log inside the block."""
+        window = self.progress.window
         for_training, window.logged = window.logged, {}
         try:
             yield
@@ -45,35 +70,11 @@ class Recorder:
             logged, window.logged = window.logged, for_training
             self._write({**metrics, **logged})
 
-    def _write(self, values: Mapping[str, float]) -> None:
-        progress = self._training.progress
-        progress.metrics |= values
-        for logger in self._loggers:
-            logger.record({"step": progress.step, **values})
-
     def flush(self) -> None:
-        for logger in self._loggers:
+        for logger in self.loggers:
             logger.flush()
 
-    def _summarise(self, window: Window, last: StepResult, rates: Record) -> Record:
-        training = self._training
-        loss = window.weighted_loss / window.weight if window.weight else math.nan
-        with training.engine.using_weights("The task's train_metrics"):
-            extra = loggable(training.task.train_metrics(training.model, loss))
-        record = {
-            "train/loss": loss,
-            **extra,
-            **rates,
-            "grad_norm": last.grad_norm,
-            "epoch": training.progress.rows_seen / training.order.rows,
-            "ms_per_batch": 1000 * window.seconds / window.steps,
-            "rows_per_second": window.rows / window.seconds,
-        }
-        if window.padded_tokens:
-            record["tokens_per_second"] = window.tokens / window.seconds
-            record["padding"] = 1 - window.tokens / window.padded_tokens
-        if scaler := training.step.precision.scaler:
-            record["loss_scale"] = scaler.get_scale()
-        if training.progress.skipped:
-            record["skipped"] = training.progress.skipped
-        return record | window.logged
+    def _write(self, values: Record) -> None:
+        self.progress.metrics |= values
+        for logger in self.loggers:
+            logger.record({"step": self.progress.step, **values})

@@ -1,75 +1,102 @@
-"""Everything that one run consists of, and the part of it that a checkpoint holds."""
+"""The parts of one run, and how their state goes into a checkpoint and comes back."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch.optim import Optimizer
 
 from trainer.callback import Callback
+from trainer.checkpoint.format import Checkpoint
 from trainer.config.schema import Config
+from trainer.data.loader import BatchLoader
 from trainer.data.sampler import Sampler
 from trainer.optim.state import NamedOptimizerState
 from trainer.parallel.engine import Engine
-from trainer.task import Task
+from trainer.schedulers.schedule import Schedule
+from trainer.training.ema import WeightAverage
 from trainer.training.evaluation import Evaluator, Monitor
-from trainer.training.flags import Flags
+from trainer.training.flags import ModelFlags
+from trainer.training.precision import Precision
 from trainer.training.progress import Progress
-from trainer.training.step import Step
+from trainer.training.step import Stepper
+from trainer.training.weights import load_exactly
+
+START_ANEW = "To start a new run from these weights, use init_from= in place of resume=."
 
 
 @dataclass
 class Training:
     config: Config
-    task: Task
     engine: Engine
-    order: Sampler
-    step: Step
+    sampler: Sampler
+    loader: BatchLoader
+    precision: Precision
+    optimizer: Optimizer
+    schedule: Schedule
     evaluator: Evaluator | None
     monitor: Monitor | None
     callbacks: dict[str, Callback]
     total_steps: int
     eval_every: int | None
-    identity: dict[str, Any]  # what a resume must find unchanged
+    identity: dict[str, Any]  # A resume must find this unchanged.
     progress: Progress
 
     def __post_init__(self) -> None:
-        self.optimizer_state = NamedOptimizerState(self.model, self.step.optimizer)
-        self.flags = Flags(self.model)
-
-    @property
-    def model(self) -> nn.Module:
-        return self.engine.model
-
-    @property
-    def rows(self) -> dict[str, int]:
-        return {"train": self.order.rows, "val": len(self.evaluator.feed) if self.evaluator else 0}
-
-    @property
-    def monitored(self) -> dict[str, str] | None:
-        return dict(vars(self.monitor)) if self.monitor else None
-
-    def optional_state(self) -> dict[str, Any]:
-        """Whatever else has `state_dict` and `load_state_dict` in this run, by its part's name."""
-        parts = {
-            "scaler": self.step.precision.scaler,
-            "flags": self.flags if self.callbacks else None,
-            "ema": self.step.average,
-            "task": self.task if hasattr(self.task, "state_dict") else None,
+        train, engine = self.config.train, self.engine
+        self.task, self.model, self.world = engine.task, engine.model, engine.world
+        self.rows = {
+            "train": len(self.loader),
+            "val": len(self.evaluator.loader) if self.evaluator else 0,
         }
-        return {name: part for name, part in parts.items() if part is not None}
+        self.monitored = dict(vars(self.monitor)) if self.monitor else None
+        self.ema = WeightAverage(self.model, train.ema) if train.ema else None
+        self.optimizer_state = NamedOptimizerState(self.model, self.optimizer)
+        self.flags = ModelFlags(self.model)
+        parts = self.loader, self.precision, self.optimizer, self.schedule, self.ema
+        self.stepper = Stepper(engine, *parts, train.clip_norm)
 
     def state_dict(self) -> dict[str, Any]:
+        """Everything that a checkpoint holds, by part."""
+        run = {"config": self.config.saved(), "identity": self.identity, "monitor": self.monitored}
         return {
-            "run": {
-                "config": self.config.saved(),
-                "identity": self.identity,
-                "monitor": self.monitored,
-            },
+            "run": run,
             "assets": self.task.assets(),
             "progress": self.progress.state_dict(),
             "model": self.task.weights_to_save(self.model),
             "optimizer": self.optimizer_state.state_dict(),
-            "schedule": self.step.schedule.state_dict(),
+            "schedule": self.schedule.state_dict(),
             "callbacks": {name: each.state_dict() for name, each in self.callbacks.items()},
-            **{name: part.state_dict() for name, part in self.optional_state().items()},
+            **{name: part.state_dict() for name, part in self._optional_parts().items()},
         }
+
+    def restore(
+        self, checkpoint: Checkpoint, stale: Collection[str], same_rates: bool, same_metric: bool
+    ) -> None:
+        """Takes back what `state_dict` gave. The run was built at the checkpoint's `progress`.
+
+        `stale` names the parts, and the callbacks as callbacks.NAME, that start afresh. Without
+        `same_rates`, the new hyperparameters apply and the new schedule is followed to this step.
+        """
+        own_part = self.engine.own_part
+        load_exactly(self.task, self.model, checkpoint.read("model", own_part), START_ANEW)
+        self.optimizer_state.load_state_dict(checkpoint.read("optimizer", own_part), same_rates)
+        if same_rates:
+            self.schedule.load_state_dict(checkpoint.read("schedule"))
+        else:
+            self.schedule.seek(checkpoint.read("schedule"), same_metric)
+        for name, part in self._optional_parts().items():
+            if name in checkpoint.parts and name not in stale:
+                part.load_state_dict(checkpoint.read(name, own_part if name == "ema" else None))
+        for name, state in checkpoint.read("callbacks").items():
+            if name in self.callbacks and f"callbacks.{name}" not in stale:
+                self.callbacks[name].load_state_dict(state)
+
+    def _optional_parts(self) -> dict[str, Any]:
+        parts = {
+            "scaler": self.precision.scaler,
+            "flags": self.flags if self.callbacks else None,
+            "ema": self.ema,
+            "task": self.task if hasattr(self.task, "state_dict") else None,
+        }
+        return {name: part for name, part in parts.items() if part is not None}

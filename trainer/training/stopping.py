@@ -1,21 +1,15 @@
 """Turns signals and the time limit into a request that the loop answers between steps."""
 
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-
-from trainer.utils.signals import STOP_SIGNALS
 
 # `timeout` signals a process and then its group, which is no second Ctrl-C.
 ECHO_SECONDS = 0.04
 SECONDS_TO_EXIT = 1.5
-SLOW_DISK = 100e6  # bytes per second, assumed until a save has been timed
 
 
-class Interruptions:
+class StopRequests:
     def __init__(self, deadline: float | None) -> None:
         """`deadline` is the `time.time()` by which the process must have exited."""
         self.signal = 0
@@ -23,17 +17,6 @@ class Interruptions:
         self._deadline = deadline
         self._longest_gap = 0.0
         self._last_check: float | None = None
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        # Only the main thread can handle signals. In another, they stay with the caller.
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-        earlier = {number: signal.signal(number, self._note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def out_of_time(self, seconds_to_save: float) -> bool:
         """Whether going on until the next check could leave too little time to save."""
@@ -47,7 +30,7 @@ class Interruptions:
         needed = 1.5 * self._longest_gap + 2 * seconds_to_save + SECONDS_TO_EXIT
         return now + needed >= self._deadline
 
-    def _note(self, number: int, _: Any) -> None:
+    def on_signal(self, number: int, _: Any) -> None:
         if number == self.signal == signal.SIGINT:
             if time.monotonic() - self._signalled_at > ECHO_SECONDS:
                 raise KeyboardInterrupt

@@ -38,6 +38,10 @@ def listed(values: Sequence[Any], most: int = 20) -> str:
     return (", ".join(quoted(value) for value in values[:most]) or "none") + more
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
+
+
 def counted(number: float, noun: str) -> str:
     """Such as "1 row" and "2,000 rows"."""
     if number != 1:

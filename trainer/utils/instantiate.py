@@ -96,6 +96,6 @@ def _as_tensor_if_wanted(target: Callable[..., Any], name: str, value: Any) -> A
 def _has_signature(target: Callable[..., Any]) -> bool:
     try:
         inspect.signature(target)
-    except ValueError:  # written in C
+    except ValueError:  # It is written in C.
         return False
     return True

@@ -177,7 +177,7 @@ def _convert(value: Any, expected: Any) -> Any:
 def _convert_to_any_of(value: Any, options: tuple[Any, ...]) -> Any:
     plain = value is None or isinstance(value, bool | int | float | str | list | tuple | dict)
     if not plain or not any(_describe(option) for option in options if option is not type(None)):
-        return value  # an object built by the user, or a type that only they can judge
+        return value  # The user built it, or only they can judge its type.
     # The value's own type goes first, so that `str | int` leaves 3 a number.
     for option in sorted(options, key=lambda option: option is not type(value)):
         if _describe(option):

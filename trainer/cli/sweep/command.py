@@ -138,7 +138,7 @@ def _hand_to_hydra(runner: "Runner", config: DictConfig) -> tuple[int, Exception
     is_local = str(config.hydra.launcher._target_).endswith(".BasicLauncher")
     try:
         with handled_by(raise_stopped if is_local else pass_on), _plugin_messages():
-            hydra_for(jobs.words, config, jobs.describe).multirun("config", runner, [])
+            hydra_for(jobs.words.config_dirs, config, jobs.describe).multirun("config", runner, [])
     except Stopped as stop:
         heard.append(stop.number)
     except Exception as error:

@@ -9,6 +9,7 @@ from trainer.checkpoint.weights import final_weights
 from trainer.errors import CheckpointError
 from trainer.task import Task
 from trainer.utils.console import log
+from trainer.utils.formatting import first_few
 
 
 def load_exactly(task: Task, model: nn.Module, weights: Mapping[str, Tensor], advice: str) -> None:
@@ -46,8 +47,7 @@ def start_from(run: str, task: Task, model: nn.Module) -> None:
     unused = [name for name in weights if name not in own]
     for names, fate in ((fresh, "start afresh"), (unused, "of that run are not used")):
         if names:
-            listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
-            log.warning("init_from: %d tensors %s: %s", len(names), fate, listed)
+            log.warning("init_from: %d tensors %s: %s", len(names), fate, first_few(names, 4))
 
 
 def _reshaped(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> list[str]:

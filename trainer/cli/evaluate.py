@@ -1,0 +1,25 @@
+"""`trainer eval`: scores a run's weights, and prints the metrics as JSON."""
+
+import json
+from collections.abc import Sequence
+
+from trainer.errors import DataError
+from trainer.parallel.device import choose_device
+from trainer.parallel.engine import Engine
+from trainer.parallel.world import World
+from trainer.runs.build import make_evaluator
+from trainer.runs.loaders import make_loader
+from trainer.runs.trained import TrainedRun
+from trainer.training.precision import Precision
+from trainer.utils.formatting import json_safe
+
+
+def evaluate(run: str, which: str | None, words: Sequence[str]) -> None:
+    trained = TrainedRun.open("eval", run, which, words)
+    config, world = trained.config, World(choose_device(trained.config.device))
+    task, model = trained.load()
+    if not (loader := make_loader(task, "val", config, world)):
+        raise DataError("This run has no validation data. Give some with task.val=FILE.")
+    engine = Engine(task, model, world, config.parallel)
+    metrics = make_evaluator(engine, loader, Precision(config.amp, world.device), config)() or {}
+    print(json.dumps(json_safe({"step": trained.checkpoint.step, "rows": len(loader), **metrics})))

@@ -1,0 +1,38 @@
+"""`trainer export`: writes a run's model to a folder, for use without the trainer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.checkpoint.weights import final_weights
+from trainer.config.yaml_files import as_yaml
+from trainer.errors import ConfigError
+from trainer.runs.recipes import GIVEN_AS_OBJECT
+from trainer.runs.trained import TrainedRun
+from trainer.task import write_weights
+from trainer.utils.console import log
+from trainer.utils.files import staged_write, user_path
+
+
+def export(run: str, which: str | None, words: Sequence[str], out: str, adapter: bool) -> None:
+    folder = user_path(out).resolve()
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise ConfigError(f"{out} exists and is not an empty folder. Choose another, or remove it.")
+    trained = TrainedRun.open("export", run, which, words)
+    try:
+        with staged_write(folder, folder=True) as staging:
+            _export_into(staging, trained, adapter)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {out}: {error.strerror or error}.") from None
+    log.info("Exported to %s: %s", out, ", ".join(sorted(path.name for path in folder.iterdir())))
+
+
+def _export_into(folder: Path, trained: TrainedRun, adapter: bool) -> None:
+    if trained.config.task.get(GIVEN_AS_OBJECT) and not adapter:
+        write_weights(final_weights(trained.checkpoint), folder)
+    else:
+        task, model = trained.load()
+        task.export(model, folder, adapter)
+    if not any(folder.glob("*config.json")):  # A Hugging Face folder describes itself.
+        (folder / "config.yaml").write_text(as_yaml(trained.config.saved()), encoding="utf-8")
+    for path in filter(Path.is_file, folder.iterdir()):
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors would leave its files private.

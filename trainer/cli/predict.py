@@ -1,0 +1,46 @@
+"""`trainer predict`: answers a prompt, or each row of a file, with a run's model."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from trainer.data.write import write_rows
+from trainer.errors import ConfigError
+from trainer.parallel.device import choose_device
+from trainer.runs.trained import TrainedRun
+from trainer.task import Sampling
+from trainer.training.precision import Precision
+from trainer.utils.console import log
+from trainer.utils.seeding import derive, seed_everything
+
+
+def predict(
+    run: str,
+    which: str | None,
+    words: Sequence[str],
+    prompt: str | None,
+    source: str | None,
+    output: str | None,
+    sampling: Sampling,
+) -> None:
+    existing = [Path(each) for each in (source, output) if each and Path(each).exists()]
+    if len(existing) == 2 and Path.samefile(*existing):
+        raise ConfigError(f"--output {output} is the input. Choose another name.")
+    trained = TrainedRun.open("predict", run, which, words)
+    device = choose_device(trained.config.device)
+    task, model = trained.load()
+    model.to(device)
+    seed_everything(derive(trained.config.seed, "predict"), device)
+    with torch.no_grad(), Precision(trained.config.amp, device).autocast():
+        if source is not None:
+            rows = task.predict_file(model, source, sampling)
+            count = write_rows(rows, Path(output) if output else None)
+            if output:
+                log.info("Wrote %s rows to %s.", f"{count:,}", output)
+        elif isinstance(answer := task.predict_text(model, prompt or "", sampling), str):
+            encoding = sys.stdout.encoding or "utf-8"
+            print(answer.encode(encoding, "backslashreplace").decode(encoding))
+        else:
+            write_rows([answer], None)

@@ -1,0 +1,33 @@
+"""How a config differs from the one that a run was saved with."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.config.roles import Role
+from trainer.config.schema import Config, flatten, has_role
+
+
+class Changes(dict[str, tuple[Any, Any]]):
+    """The settings that differ, each with its old and its new value."""
+
+    @classmethod
+    def between(cls, saved: Mapping[str, Any], config: Config) -> "Changes":
+        old, new = flatten(saved), flatten(config.saved())
+        return cls(
+            (key, (old.get(key), new.get(key)))
+            for key in new | old
+            if old.get(key) != new.get(key) and not has_role(key, Role.LAUNCH_ONLY)
+        )
+
+    def touch(self, *prefixes: str) -> bool:
+        return any(key.startswith(prefixes) for key in self)
+
+    def affecting_result(self) -> list[str]:
+        return [key for key in self if not has_role(key, Role.EXECUTION)]
+
+    def lines(self) -> list[str]:
+        return [
+            f"{key}: " + " -> ".join(json.dumps(each, ensure_ascii=False) for each in values)
+            for key, values in self.items()
+        ]

@@ -1,0 +1,27 @@
+"""Picks the device that this rank computes on."""
+
+import torch
+
+from trainer.errors import ConfigError
+
+
+def choose_device(name: str, local_rank: int | None = None) -> torch.device:
+    """`local_rank` is this rank's number on its node, if it is one of several."""
+    if name == "auto":
+        mps = torch.backends.mps.is_available() and local_rank is None
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    device = torch.device(name)
+    if device.type == "mps" and not (torch.backends.mps.is_available() and local_rank is None):
+        raise ConfigError("device=mps needs an Apple GPU and one process. Use device=cpu.")
+    if device.type != "cuda":
+        return device
+    if local_rank is not None and device.index is not None:
+        raise ConfigError(f"device={name} would put every process on one GPU. Use device=cuda.")
+    index, count = device.index or local_rank or 0, torch.cuda.device_count()
+    if index >= count:
+        raise ConfigError(
+            f"This run needs GPU number {index}, and torch {torch.__version__} sees {count} GPUs. "
+            "Use device=cpu or fewer processes, or check the driver and CUDA_VISIBLE_DEVICES."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
