@@ -64,7 +64,7 @@ def test_the_losses_are_those_of_a_plain_loop(monkeypatch):
 
 def test_noise_is_not_taken_for_a_fall():
     draw, rates = np.random.default_rng(0), np.geomspace(1e-7, 10, 100).tolist()
-    knees = [find_lr.Curve(rates, draw.normal(2, 0.1, 100).tolist()).knee() for _ in range(200)]
+    knees = [find_lr.LossCurve(rates, draw.normal(2, 0.1, 100).tolist()).knee() for _ in range(200)]
     assert sum(knee is not None for knee in knees) <= 4
 
 
