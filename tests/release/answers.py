@@ -1,0 +1,55 @@
+"""What a run answers through public names alone: asked once of the release, and by every test."""
+
+import io
+import json
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from trainer.cli import execute
+
+FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
+PROMPT = "it is three"
+
+
+def printed(*words):
+    """The results of a command that must succeed."""
+    with redirect_stdout(io.StringIO()) as out:
+        assert execute(list(map(str, words))) == 0, words
+    return out.getvalue()
+
+
+def evaluation(run, *words):
+    return json.loads(printed("eval", run, *words))
+
+
+def prediction(run, task, *words):
+    """A classifier's label and score, or the likeliest text of any other task."""
+    words = ["predict", run, *words, "--prompt", PROMPT]
+    if task == "classify":
+        return json.loads(printed(*words))
+    return printed(*words, "--temperature=0", "--max-new-tokens=8")
+
+
+def exported_outputs(folder, task):
+    """The logits that plain transformers gets from an export. char_lm exports only weights."""
+    if task == "char_lm":
+        return load_file(folder / "model.safetensors")
+    import transformers as hf
+
+    model_class = {
+        "classify": hf.AutoModelForSequenceClassification,
+        "causal_lm": hf.AutoModelForCausalLM,
+        "seq2seq": hf.AutoModelForSeq2SeqLM,
+    }[task]
+    return outputs_of(model_class.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder))
+
+
+def outputs_of(model, tokenizer):
+    inputs = tokenizer(PROMPT, return_tensors="pt")
+    if model.config.is_encoder_decoder:
+        inputs["labels"] = tokenizer("four five", return_tensors="pt").input_ids
+    with torch.no_grad():
+        return {"logits": model.eval()(**inputs).logits}

@@ -1,0 +1,206 @@
+"""Makes stopped runs with a release's code, and records what that release goes on to give.
+
+Existing fixtures are never regenerated: they stand for the folders on users' disks, so a test that
+fails on one has found a break. To pin something new, add a recipe and run this on the commit that
+is released. It makes only the fixtures that are missing:
+
+    python -m tests.release.make_runs
+
+Each fixture holds the stopped `run`, its data and its `base` model, and:
+
+    expected.json         eval and predict of the stopped run; records and summary once resumed
+    weights.safetensors   the weights once resumed
+    exported.safetensors  the outputs of the stopped run's export
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+import trainer
+from tests.release import answers
+from tests.tiny_models import NUMBERS, reviews, sums, tiny_model, write_csv, write_jsonl
+from tests.toys import records
+from trainer.checkpoint import load_weights
+
+WORKSHOP = Path("/tmp/runs")  # Saved configs hold absolute paths, so these are neutral.
+
+# With its usual eps, Adam would turn the rounding of another CPU into steps of full size.
+COMMON = ["device=cpu", "log.to=[]", "optim.lr=1e-2", "optim.eps=1e-4", "train.batch_size=6"]
+COMMON += ["train.steps=10", "train.stop_after=5", "eval.every=5", "log.every=2"]
+ONE_LAYER_LLAMA = {"num_hidden_layers": 1, "initializer_range": 0.2}
+
+# Like vendors' templates, it writes out the tools and passes a call's arguments through tojson.
+TOOL_TEMPLATE = (
+    "{{ bos_token }}{% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}"
+    "{% for message in messages %}<|{{ message.role }}|>{{ '\\n' }}{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}"
+    "{{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}"
+    "<|end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{{ '\\n' }}{% endif %}"
+)
+
+
+def char_lm(folder):
+    """It has averaged weights, TensorBoard's file, and a step between its best and its last."""
+    (folder / "train.txt").write_text("".join(f"{row['text']}\n" for row in reviews(60)))
+    words = ["task=char_lm", f"task.train={folder}/train.txt", "task.context=16", "task.layers=1"]
+    words += ["task.width=16", "task.heads=2", "task.dropout=0.1", "train.ema=0.9"]
+    return [*words, "train.stop_after=7", "log.to=[tensorboard]"]
+
+
+def classifier(folder):
+    base = tiny_model(folder / "base", "bert", dropout=0.1, num_hidden_layers=1)
+    data = write_csv(folder / "train.csv", reviews(48))
+    return ["task=classify", f"task.model={base}", f"task.train={data}", "task.val_fraction=0.25"]
+
+
+def lora_chat(folder):
+    base = tiny_model(folder / "base", "llama", max_position_embeddings=256, **ONE_LAYER_LLAMA)
+    tokenizer = hf.AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template, tokenizer.model_max_length = TOOL_TEMPLATE, 256
+    tokenizer.save_pretrained(base)
+    train = write_jsonl(folder / "train.jsonl", conversations(36, seed=0))
+    val = write_jsonl(folder / "val.jsonl", conversations(12, seed=1))
+    words = ["task=causal_lm", f"task.model={base}", f"task.train={train}", f"task.val={val}"]
+    return [*words, "task.messages=messages", "task.lora=2", "task.lora_dropout=0.1"]
+
+
+def conversations(count, seed):
+    """Release 0.1.0 ignores `tools`, `system` and `weight`, and leaves arguments as text."""
+    rows, pairs = [], sums(2 * count, seed)
+    for number in range(count):
+        first, second = (pair["messages"] for pair in pairs[2 * number : 2 * number + 2])
+        function = {"name": "count", "arguments": json.dumps({"from": NUMBERS[number % 10]})}
+        call = {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
+        result = {"role": "tool", "content": first[1]["content"]}
+        tools = [{"type": "function", "function": {"name": "count"}}]
+        kinds = [
+            {"messages": first},
+            {"messages": first + second},
+            {"messages": [first[0], call, result, first[1]], "tools": tools},
+            {"messages": first, "system": "it is quite fine"},
+            {"messages": [first[0], first[1] | {"weight": 0}, *second]},
+            {"messages": [{"role": "system", "content": "so happy"}, *first, *second]},
+        ]
+        rows.append({"tools": None, "system": None} | kinds[number % len(kinds)])
+    return rows
+
+
+def responses(folder):
+    """The tokenizer adds <s>, and every third row already has its special tokens."""
+    rows = pairs_of_text(40)
+    for row in rows[::3]:
+        row.update(prompt=f"<s>{row['prompt']}", response=f"{row['response']}</s>")
+    base = tiny_model(folder / "base", "llama", seed=1, tie_word_embeddings=True, **ONE_LAYER_LLAMA)
+    data = write_jsonl(folder / "train.jsonl", rows)
+    words = ["task=causal_lm", f"task.model={base}", f"task.train={data}", "task.val_fraction=0.25"]
+    return [*words, "task.prompt=prompt", "task.response=response"]
+
+
+def packed_text(folder):
+    """The tokenizer adds <s>, and every third row already has its special tokens."""
+    rows = [{"text": row["text"]} for row in reviews(60)]
+    for row in rows[::3]:
+        row["text"] = f"<s>{row['text']}</s>"
+    base = tiny_model(folder / "base", "llama", tie_word_embeddings=True, **ONE_LAYER_LLAMA)
+    data = write_jsonl(folder / "train.jsonl", rows)
+    words = ["task=causal_lm", f"task.model={base}", f"task.train={data}", "task.val_fraction=0.25"]
+    return [*words, "task.max_length=16"]
+
+
+def seq2seq(folder):
+    base = tiny_model(folder / "base", "t5", dropout=0.1, num_layers=1, d_model=8, d_kv=4, d_ff=16)
+    train = write_jsonl(folder / "train.jsonl", pairs_of_text(32))
+    val = write_jsonl(folder / "val.jsonl", pairs_of_text(10, seed=1))
+    return ["task=seq2seq", f"task.model={base}", f"task.train={train}", f"task.val={val}"]
+
+
+def seq2seq_untied(folder):
+    """As with flan-t5, the config says that the embeddings are tied, but the tables differ."""
+    words = seq2seq(folder)
+    assert hf.AutoConfig.from_pretrained(folder / "base").tie_word_embeddings
+    weights = load_file(folder / "base/model.safetensors")
+    chance = torch.Generator().manual_seed(1)
+    weights["lm_head.weight"] = torch.randn(weights["shared.weight"].shape, generator=chance)
+    save_file(weights, folder / "base/model.safetensors", {"format": "pt"})
+    return words
+
+
+def fsdp(folder):
+    """It has no dropout, so one process can continue it with the same result."""
+    base = tiny_model(folder / "base", "gpt2", n_layer=1, n_inner=32, initializer_range=0.2)
+    data = write_jsonl(folder / "train.jsonl", pairs_of_text(40))
+    words = ["task=causal_lm", f"task.model={base}", f"task.train={data}", "task.val_fraction=0.25"]
+    words += ["task.prompt=prompt", "task.response=response"]
+    return [*words, "parallel=fsdp", "parallel.nproc=2"]
+
+
+def pairs_of_text(count, seed=0):
+    return [{key: row[key] for key in ("prompt", "response")} for row in sums(count, seed)]
+
+
+def released_answers(run, task):
+    answers.printed("export", run, run.with_name("export"))
+    said = {"eval": answers.evaluation(run), "predict": answers.prediction(run, task)}
+    return said, answers.exported_outputs(run.with_name("export"), task)
+
+
+def untied_answers(run, summary):
+    """Release 0.1.0 ties the tables after training, so these come from the run and transformers."""
+    base = run.with_name("base")
+    model = hf.AutoModelForSeq2SeqLM.from_pretrained(base).eval()
+    model.load_state_dict(load_weights(run))
+    assert not torch.equal(model.lm_head.weight, model.shared.weight)
+    tokenizer = hf.AutoTokenizer.from_pretrained(base)
+    written = model.generate(**tokenizer(answers.PROMPT, return_tensors="pt"), max_new_tokens=8)
+    scores = {key: value for key, value in summary.metrics.items() if key.startswith("val/")}
+    said = {
+        "eval": {"step": summary.step, "rows": summary.rows["val"], **scores},
+        "predict": tokenizer.decode(written[0], skip_special_tokens=True) + "\n",
+    }
+    return said, answers.outputs_of(model, tokenizer)
+
+
+def make(recipe, folder, fixture):
+    run, words = folder / "run", recipe(folder)
+    task = words[0].removeprefix("task=")
+    stopped = trainer.run([*COMMON, *words, f"run_dir={run}"])
+    assert stopped.status == "stopped"
+    shutil.copytree(folder, fixture, ignore=shutil.ignore_patterns("train.log"))
+    for path in fixture.rglob("*"):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+
+    if recipe is seq2seq_untied:
+        said, exported = untied_answers(run, stopped)
+    else:
+        said, exported = released_answers(run, task)
+    save_file(exported, fixture / "exported.safetensors")
+
+    finished = trainer.run([f"resume={run}"])
+    weights = {key: tensor.clone() for key, tensor in load_weights(run).items()}
+    save_file(weights, fixture / "weights.safetensors")
+    summary = {key: getattr(finished, key) for key in ("status", "step", "rows", "best", "skipped")}
+    expected = {"task": task, "stopped_at": stopped.step, **said, "summary": summary}
+    expected["records"] = records(run)
+    (fixture / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+RECIPES = [char_lm, classifier, lora_chat, responses, packed_text, seq2seq, seq2seq_untied, fsdp]
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    WORKSHOP.mkdir()  # It must be new, since it is removed at the end.
+    os.environ["TRAINER_CACHE"] = str(WORKSHOP / "cache")
+    try:
+        for recipe in RECIPES:
+            if not (fixture := answers.FIXTURES / recipe.__name__).exists():
+                (folder := WORKSHOP / recipe.__name__).mkdir()
+                make(recipe, folder, fixture)
+    finally:
+        shutil.rmtree(WORKSHOP)
