@@ -1,4 +1,5 @@
 import os
+import signal
 
 # The tests run side by side, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -8,6 +9,22 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Gives the tests, and the processes that they start, the signals of a foreground command.
+
+    A shell starts a background command with SIGINT and SIGQUIT ignored, and other callers ignore or
+    block more. Children inherit both. SIGHUP stays as it is, so that nohup still protects the run.
+    """
+    if os.name != "posix":
+        return
+    numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    for number in numbers:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            signal.signal(number, usual)
 
 
 @pytest.fixture(scope="session", autouse=True)
