@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import trainer
-from tests.distributed import group
+from tests.parallel import group
 from tests.release import answers
 from tests.toys import records
 from trainer.checkpoint import load_weights

@@ -41,20 +41,21 @@ def train_in_processes(
     with tempfile.TemporaryDirectory(prefix="trainer-") as name:
         mailbox = Path(name)
         post(mailbox, JOB, (sys.path, _pickled_job(request, started, task)))
-        processes = _LocalRanks(count, mailbox)
-        with processes.running():
-            processes.wait(period=0.05)
+        ranks = _LocalRanks(count, mailbox)
+        with ranks.running():
+            ranks.wait(period=0.05)
         reports = [collect(mailbox, str(rank)) for rank in range(count)]
         folder = collect(mailbox, RUN_FOLDER)
 
     # A library that crashes as a process exits does not undo a run that all have completed.
     if all(isinstance(report, RunResult) for report in reports):
         ending: RunResult = reports[0]
-        return replace(ending, signal=ending.signal and (processes.signal or ending.signal))
+        return replace(ending, signal=ending.signal and (ranks.signal or ending.signal))
     console.show_cursor()
-    if processes.signal and processes.statuses.get(0) == -signal.SIGTERM:
-        signal.raise_signal(processes.signal)  # It came before there was anything to save.
-    raise _first_failure(processes.statuses, reports, folder)
+    if ranks.signal and ranks.statuses.get(0) == -signal.SIGTERM:
+        signal.raise_signal(ranks.signal)  # It came before there was anything to save.
+        raise SystemExit(128 + ranks.signal)  # The caller ignores that signal.
+    raise _first_failure(ranks.statuses, reports, folder)
 
 
 class _LocalRanks(SubprocessContext):
