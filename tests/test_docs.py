@@ -28,11 +28,15 @@ def blocks(page, language):
 
 
 def commands(page):
+    """Each command's words, with the exit status that a comment on its line announces, or 0."""
     lines = "".join(blocks(page, "sh|bash")).replace("\\\n", " ").splitlines()
     ours = [line for line in lines if line.startswith(("trainer ", "scripts/run "))]
-    return [
-        shlex.split(line.replace("$(trainer find-lr optim=sgd)", ""), True)[1:] for line in ours
-    ]
+    found = []
+    for line in ours:
+        words = shlex.split(line.replace("$(trainer find-lr optim=sgd)", ""), comments=True)[1:]
+        announced = re.search(r"# exits with status (\d+)", line)
+        found.append((words, int(announced[1]) if announced else 0))
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +57,9 @@ def workplace(tmp_path_factory):
             write_csv(folder / place / f"{name}.csv", rows)
             write_csv(folder / place / f"{name}.tsv", rows, delimiter="\t")
             write_jsonl(folder / place / f"{name}.jsonl", pairs)
+    write_jsonl(folder / "chats.jsonl", sums(20))
+    (folder / "tickets.csv").write_text(blocks("data.md", "csv")[0])
+    tiny_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", "llama")
     tiny_model(folder / "sentence-transformers/all-MiniLM-L6-v2", "bert")
     tiny_model(folder / "distilbert/distilgpt2", "gpt2")
     tiny_model(folder / "google-t5/t5-small", "t5")
@@ -79,6 +86,7 @@ def at_a_tiny_size(words):
         words += ["sched.num_warmup_steps=1", "sched.num_decay_steps=1"]
     if any(word.startswith("task=") for word in words):
         return words
+    words = [word for word in words if not word.startswith(("task.width=", "task.layers="))]
     return [*words, *TINY_CHARACTERS, "task.train=input.txt"]
 
 
@@ -89,13 +97,17 @@ def test_the_commands_of_a_page_run_in_their_order(page, workplace, in_tmp, caps
         path = Path(re.match(r"# ([\w/.]+\.yaml)", block)[1])
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(block)
-    for words in commands(page):
+    for words, status in commands(page):
         # These have tests of their own, with the processes and servers that they need.
-        if re.search("nproc|launcher|mlflow", " ".join(words)):
+        if words[:1] != ["plan"] and re.search("nproc|launcher|mlflow", " ".join(words)):
             words = [*words, "--cfg", "job"]
         elif "optuna" in " ".join(words):  # not among the test dependencies
             continue
-        assert execute(at_a_tiny_size(words)) == 0, (words, capsys.readouterr().err)
+        actual = execute(at_a_tiny_size(words))
+        messages = capsys.readouterr().err
+        assert actual == status, (words, messages)
+        if status:
+            assert messages.splitlines()[-1] in "".join(blocks(page, "text"))
 
 
 @pytest.mark.parametrize(
@@ -105,6 +117,12 @@ def test_the_python_of_a_page_runs(page, leaves, in_tmp):
     for code in blocks(page, "python"):
         exec(code, {"__name__": "__main__"})
     assert list((in_tmp / leaves).rglob("manifest.json"))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "architecture.md"])
+def test_a_page_opens_with_an_example_and_its_output(page):
+    opening = re.split(r"^\|", text_of(page), maxsplit=1, flags=re.MULTILINE)[0]
+    assert re.search(r"^```(sh|python)\n[^`]+```\n\n```text\n", opening, re.MULTILINE)
 
 
 def test_the_config_reference_has_every_key_with_its_default():
