@@ -41,7 +41,7 @@ def measure(model: str, path: str) -> dict[str, float]:
     from trainer.tasks.classify import Classify
 
     task = Classify(model, path)
-    task.check_model()
+    task.preprocessor.check_model()
     start = time.perf_counter()
     rows = task.dataset("train")
     task.fingerprint()

@@ -65,7 +65,7 @@ def tiny_model(folder, kind="bert", *, dropout=0.0, seed=0, **settings):
 
 
 def save_model(folder, model_class, config, tokenizer, seed=0):
-    from trainer.tasks.hf.pretrained import quiet
+    from trainer.tasks.hf.source import quiet
 
     with torch.random.fork_rng(devices=[]), quiet():
         torch.manual_seed(seed)

@@ -1,18 +1,21 @@
-"""What the trainer needs to know about a problem: its model, its data and its loss."""
+"""What the trainer needs to know about a problem: its model, its data and its loss.
+
+Composing a config imports this module, so it does not import torch until a method needs it.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from safetensors.torch import save_file
-from torch import Tensor, nn
-from torch.utils.data import default_collate
+from typing import TYPE_CHECKING, Any
 
 from trainer.errors import ConfigError
-from trainer.utils.batches import count_rows
 from trainer.utils.console import log
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,14 @@ class Task(ABC):
 
     def collate(self, rows: list[Any]) -> Any:
         """Joins rows into a batch, on the CPU."""
+        from torch.utils.data import default_collate
+
         return default_collate(rows)
 
     def weight(self, batch: Any) -> float:
         """What `loss` is a mean over, such as the number of target tokens. By default, rows."""
+        from trainer.utils.batches import count_rows
+
         return count_rows(batch)
 
     def lengths(self, split: str) -> Sequence[int] | None:
@@ -141,9 +148,12 @@ class Task(ABC):
 
 
 def write_weights(state: Mapping[str, Any], folder: Path) -> None:
+    from safetensors.torch import save_file
+    from torch import Tensor
+
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     if others := [name for name in state if name not in tensors]:
         log.warning("Only tensors are exported. load_weights also gives %s.", ", ".join(others))
-    # Copies, so that tied weights are there under each name and load_state_dict takes the file.
+    # Tied weights are copied, because load_state_dict wants them under each of their names.
     copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     save_file(copies, folder / "model.safetensors")

@@ -1,55 +1,59 @@
 """The default task: a small transformer that predicts the next character of any text."""
 
+from __future__ import annotations
+
 import json
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
-
-from trainer.errors import ConfigError, DataError
+from trainer.config.roles import Role
+from trainer.errors import ConfigError
 from trainer.task import Sampling, Task
-from trainer.tasks.characters.model import Shape, Transformer
-from trainer.tasks.characters.span import AdaptiveSpan
-from trainer.tasks.characters.text import UNKNOWN, Blocks, Text
-from trainer.utils.console import log
 from trainer.utils.validation import Count, Fraction, NotNegative, Rule
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from trainer.tasks.characters.model import Transformer
 
 # A ramp of 1 has no slope at whole distances, so a span could never start to grow.
 Ramp = Annotated[int, Rule("a whole number of at least 2", lambda value: value >= 2)]
 
 
 class CharLM(Task):
+    per_task_key = "char_lm"
+
     def __init__(
         self,
-        train: str | list[str] | None = None,
-        val: str | list[str] | None = None,
-        val_fraction: Fraction | None = None,
+        train: Annotated[str | list[str] | None, Role.PATH, Role.LABELLED_DATA] = None,
+        val: Annotated[str | list[str] | None, Role.PATH, Role.LABELLED_DATA] = None,
+        val_fraction: Annotated[Fraction | None, Role.LABELLED_DATA] = None,
         context: Count = 64,
         layers: Count = 3,
         heads: Count = 4,
         width: Count = 96,
         positions: Literal["rotary", "learned"] = "rotary",
-        dropout: Fraction = 0.0,
+        dropout: Annotated[Fraction, Role.TRAINING_ONLY] = 0.0,
         adaptive_span: bool = False,
         span_ramp: Ramp | None = None,
-        span_penalty: NotNegative | None = None,
+        span_penalty: Annotated[NotNegative | None, Role.TRAINING_ONLY] = None,
     ) -> None:
+        from trainer.tasks.characters.model import Shape
+        from trainer.tasks.characters.text import Corpus
+
         rotary = positions == "rotary"
-        if width % (multiple := heads * (1 + rotary)):
+        if width % (multiple := 2 * heads if rotary else heads):
             raise ConfigError(f"With {heads} heads, task.width must be a multiple of {multiple}.")
         if val is not None and val_fraction is not None:
             raise ConfigError("task.val_fraction has no effect with task.val. Give one of them.")
         if not adaptive_span and (span_ramp, span_penalty) != (None, None):
             raise ConfigError("task.span_ramp and task.span_penalty need task.adaptive_span=true.")
-        self._train, self._val = train, val
-        self._held_out = 0.0 if val is not None else 0.1 if val_fraction is None else val_fraction
+        held_out = 0.0 if val is not None else 0.1 if val_fraction is None else val_fraction
+        self._corpus = Corpus(train, val, held_out, context)
         ramp = (span_ramp or 32) if adaptive_span else None
         self._shape, self._dropout = Shape(context, layers, heads, width, rotary, ramp), dropout
         self._span_penalty = 2e-6 if span_penalty is None else span_penalty
@@ -57,65 +61,40 @@ class CharLM(Task):
     # Data
 
     @cached_property
-    def _text(self) -> Text:
-        if self._train is None:
-            return Text.of_python_manual()
-        return Text.of_files(self._train, "task.train")
-
-    @cached_property
-    def _val_text(self) -> Text | None:
-        return None if self._val is None else Text.of_files(self._val, "task.val")
-
-    @cached_property
     def vocabulary(self) -> str:
-        return self._text.alphabet
+        return self._corpus.text.alphabet
 
-    @property
-    def _cut(self) -> int:
-        return int(len(self._text.codes) * (1 - self._held_out))
-
-    def dataset(self, split: str) -> Blocks | None:
-        if split == "val" and self._val_text:
-            text, codes = self._val_text, self._val_text.codes
-            self._warn_of_unknown(text.alphabet, "task.val", "left out of the loss")
-        elif split == "val" and not self._held_out:
-            return None
-        else:
-            text = self._text
-            codes = text.codes[: self._cut] if split == "train" else text.codes[self._cut :]
-        if len(codes) < 2:
-            raise DataError(
-                f"{len(text.codes)} characters are too few to train and validate on. "
-                "Give more text, or task.val_fraction=0."
-            )
-        return Blocks(codes, text.alphabet, self.vocabulary, self._shape.context)
+    def dataset(self, split: str) -> Any:
+        return self._corpus.blocks(split, self.vocabulary)
 
     def collate(self, rows: list[Any]) -> tuple[Tensor, Tensor]:
-        ids = np.stack(rows)
-        return torch.from_numpy(ids[:, :-1].clip(0)), torch.from_numpy(ids[:, 1:].copy())
+        return self._corpus.inputs_and_targets(rows)
 
     def weight(self, batch: tuple[Tensor, Tensor]) -> float:
-        return int(np.count_nonzero(batch[1].numpy() != UNKNOWN))
+        return self._corpus.count_known(batch[1])
 
     # Training
 
     def build_model(self) -> nn.Module:
+        from trainer.tasks.characters.model import Transformer
+
         return Transformer(len(self.vocabulary), self._shape, self._dropout)
 
     def loss(self, model: Transformer, batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs, targets = batch
-        logits = model(inputs).flatten(0, 1)
-        return functional.cross_entropy(logits, targets.flatten(), ignore_index=UNKNOWN)
+        return self._corpus.loss_on_known(model(inputs), targets)
 
     def penalty(self, model: Transformer) -> Tensor | None:
+        from torch import stack
+
         costs = [span.cost() for span in self._spans(model)]
-        return self._span_penalty * torch.stack(costs).sum() if costs else None
+        return self._span_penalty * stack(costs).sum() if costs else None
 
     def after_update(self, model: Transformer) -> None:
         for span in self._spans(model):
             span.clamp()
 
-    def _spans(self, model: Any) -> list[AdaptiveSpan]:
+    def _spans(self, model: Any) -> list[Any]:
         return [block.attention.span for block in model.blocks] if self._shape.span_ramp else []
 
     # Metrics
@@ -134,21 +113,15 @@ class CharLM(Task):
         return values
 
     def describe(self) -> dict[str, str]:
-        source = "Python's reference manual" if self._train is None else self._train
-        size = f"{len(self._text.codes):,} characters, {len(self.vocabulary)} symbols"
-        held_out = f"; the last {self._held_out * 100:g}% validates" if self._held_out else ""
-        return {"text": f"{source}: {size}{held_out}"}
+        return {"text": self._corpus.describe(self.vocabulary)}
 
     # Checkpoints
 
     def fingerprint(self) -> dict[str, str]:
-        shape = self._shape
-        return {
-            "training data": f"{self._text.checksum}/{self._cut}/{shape.context}",
-            "validation data": self._val_text.checksum if self._val_text else "",
-            # No tensor's shape shows these.
-            "model": f"{shape.heads} heads, {'rotary' if shape.rotary else 'learned'} positions",
-        }
+        # No tensor's shape shows the number of heads or the kind of positions.
+        positions = "rotary" if self._shape.rotary else "learned"
+        model = f"{self._shape.heads} heads, {positions} positions"
+        return self._corpus.fingerprint() | {"model": model}
 
     def assets(self) -> dict[str, Any]:
         return {"vocabulary": self.vocabulary}
@@ -171,7 +144,9 @@ class CharLM(Task):
     # After training
 
     def predict_text(self, model: Transformer, text: str, sampling: Sampling) -> str:
-        self._warn_of_unknown(text, "The prompt", "skipped")
+        import torch
+
+        self._corpus.warn_of_unknown(text, self.vocabulary, "The prompt", "skipped")
         known = [self.vocabulary.index(each) for each in text if each in self.vocabulary]
         ids = known or [max(0, self.vocabulary.find("\n"))]
         start, device = len(ids), model.head.weight.device
@@ -189,9 +164,5 @@ class CharLM(Task):
         super().export(model, folder, adapter)
         (folder / "vocabulary.json").write_text(json.dumps(list(self.vocabulary)), encoding="ascii")
 
-    def _warn_of_unknown(self, text: str, source: str, fate: str) -> None:
-        if unknown := "".join(sorted(set(text) - set(self.vocabulary))):
-            log.warning(
-                "%s has %d symbols that the training text lacks. They are %s: %r",
-                *(source, len(unknown), fate, unknown[:40]),
-            )
+
+TASK = CharLM

@@ -1,16 +1,17 @@
 """A plain model, data set and loss, each named in the config. There is no class to write."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
-
-import numpy as np
-from torch import Tensor, nn
-from torch.utils.data import Subset
+from typing import TYPE_CHECKING, Any
 
 from trainer.errors import ConfigError, DataError
 from trainer.task import Task
 from trainer.utils.validation import Fraction
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 class Supervised(Task):
@@ -28,6 +29,8 @@ class Supervised(Task):
         val_fraction: Fraction | None = None,
         seed: int = 0,
     ) -> None:
+        from torch import nn
+
         for key, value in {"model": model, "train": train, "loss": loss, "val": val}.items():
             if not callable(value) and not (key == "val" and value is None):
                 raise ConfigError(f"task.{key} must name what to build: task.{key}._target_=...")
@@ -44,9 +47,9 @@ class Supervised(Task):
         self._held_out = 0.0 if val is not None else 0.1 if val_fraction is None else val_fraction
         self._classifies = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
         self._ignored = getattr(loss, "ignore_index", -100)
-        self._class_weights = getattr(
-            loss, "weight", None
-        )  # stays on the CPU, where batches are weighed
+        self._loss_module = loss if isinstance(loss, nn.Module) else None
+        # These stay on the CPU, where batches are weighed.
+        self._class_weights = getattr(loss, "weight", None)
 
     def build_model(self) -> nn.Module:
         return self._model()
@@ -56,6 +59,9 @@ class Supervised(Task):
         return _checked(self._train(), "task.train")
 
     def dataset(self, split: str) -> Any:
+        import numpy as np
+        from torch.utils.data import Subset
+
         if split == "val" and not self._held_out:
             return _checked(self._val(), "task.val") if self._val else None
         if not self._held_out or not hasattr(self._rows, "__getitem__"):
@@ -64,9 +70,8 @@ class Supervised(Task):
             raise DataError("task.train has too few rows to hold any out. Add task.val_fraction=0.")
         order = np.random.default_rng(self._seed).permutation(len(self._rows))
         count = min(max(1, round(len(order) * self._held_out)), len(order) - 1)
-        return Subset(
-            self._rows, sorted((order[:count] if split == "val" else order[count:]).tolist())
-        )
+        chosen = order[:count] if split == "val" else order[count:]
+        return Subset(self._rows, sorted(chosen.tolist()))
 
     def weight(self, batch: Sequence[Any]) -> float:
         targets = batch[-1]
@@ -96,11 +101,11 @@ class Supervised(Task):
         return {"accuracy": int(outputs["right"].sum()) / int(outputs["counted"].sum())}
 
     def metric_names(self) -> Sequence[str]:
-        return ["accuracy"] * self._classifies
+        return ["accuracy"] if self._classifies else []
 
     def _score(self, outputs: Any, targets: Any) -> Tensor:
-        if isinstance(self._loss, nn.Module) and isinstance(targets, Tensor) and not targets.is_cpu:
-            self._loss.to(targets.device)
+        if self._loss_module is not None and not getattr(targets, "is_cpu", True):
+            self._loss_module.to(targets.device)
         return self._loss(outputs, targets)
 
 
@@ -112,3 +117,6 @@ def _checked(rows: Any, key: str) -> Any:
             "For another form, write a Task and use task=custom."
         )
     return rows
+
+
+TASK = Supervised

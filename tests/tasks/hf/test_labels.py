@@ -1,16 +1,9 @@
-import math
-
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from trainer.data.rows import Row, RowSource
 from trainer.errors import DataError
 from trainer.tasks.hf import labels
-from trainer.tasks.hf.holdout import held_out
 from trainer.tasks.hf.labels import LabelColumn
-from trainer.tasks.hf.metrics import class_metrics, regression_metrics
 
 
 def rows(values, name="a.csv", semicolons=False):
@@ -103,38 +96,3 @@ def test_validation_may_lack_a_class_but_not_add_one():
 def test_a_head_with_the_same_classes_keeps_its_order():
     assert column(["a", "b"]).class_names(["B", "A"]) == ["b", "a"]
     assert column(["a", "b"]).class_names(["B", "C"]) == ["a", "b"]
-
-
-@settings(derandomize=True, max_examples=100, deadline=None)
-@given(
-    st.lists(st.integers(1, 60), min_size=2, max_size=8), st.floats(0.05, 0.9), st.integers(0, 99)
-)
-def test_each_class_is_held_out_in_proportion_and_still_trained_on(sizes, fraction, seed):
-    targets = np.repeat(np.arange(len(sizes)), sizes)
-    held = np.bincount(
-        targets[held_out(len(targets), fraction, seed, targets)], minlength=len(sizes)
-    )
-    assert (held < sizes).all()
-    assert (np.abs(held - fraction * np.array(sizes)) < 2).all()
-
-
-def test_the_held_out_rows_depend_on_the_seed_alone():
-    first, again, other = (held_out(100, 0.2, seed, None) for seed in (1, 1, 2))
-    assert first.sum() == other.sum() == 20
-    assert (first == again).all()
-    assert (first != other).any()
-
-
-def test_class_metrics_match_their_formulas():
-    # 3 true positives, 1 false positive, 2 false negatives and 4 true negatives
-    true, predicted = np.array([1] * 5 + [0] * 5), np.array([1, 1, 1, 0, 0, 1, 0, 0, 0, 0])
-    expected = {"accuracy": 0.7, "f1": (6 / 9 + 8 / 11) / 2, "mcc": 10 / math.sqrt(4 * 5 * 5 * 6)}
-    assert class_metrics(predicted, true) == pytest.approx(expected)
-
-
-def test_regression_metrics_match_their_formulas():
-    true, predicted = np.array([1.0, 2, 2, 9]), np.array([0.0, 3, 1, 2])
-    spearman = np.corrcoef([1, 2.5, 2.5, 4], [1, 4, 2, 3])[0, 1]
-    expected = {"pearson": np.corrcoef(true, predicted)[0, 1], "spearman": spearman}
-    assert regression_metrics(predicted, true) == pytest.approx(expected)
-    assert regression_metrics(np.ones(4), true) == {"pearson": 0, "spearman": 0}

@@ -17,7 +17,7 @@ class Shape:
     heads: int
     width: int
     rotary: bool
-    span_ramp: int | None  # None for plain attention over the whole context
+    span_ramp: int | None  # None gives plain attention over the whole context.
 
 
 class Transformer(nn.Module):

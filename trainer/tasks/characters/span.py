@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.utils.torch_compat import unsharded
+
 QUERIES_PER_CHUNK = 32
 
 
@@ -59,7 +61,7 @@ class AdaptiveSpan(nn.Module):
 
     def spans(self) -> tuple[int, int]:
         """The mean and the longest span of the heads, in positions."""
-        z = self.z.full_tensor() if hasattr(self.z, "full_tensor") else self.z
+        z = unsharded(self.z)
         return self._span(z.mean()), self._span(z.max())
 
     def _span(self, z: Tensor) -> int:

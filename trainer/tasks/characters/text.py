@@ -3,20 +3,24 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from trainer.data.cache import cached
 from trainer.data.files import checksum, find_files
 from trainer.data.formats.text import open_text
 from trainer.errors import DataError
-from trainer.utils.console import progress
+from trainer.utils.console import log, progress
 
-UNKNOWN = -1  # a character that the model lacks, or padding: never a target
+UNKNOWN = -1  # It stands for padding or a character that the model lacks, and has no loss.
 CHUNK = 1 << 20
 
 
@@ -36,7 +40,7 @@ class Text:
             last = "\n"
             for path in paths:
                 with open_text(path) as file:
-                    yield "" if last.endswith("\n") else "\n"  # files do not run into each other
+                    yield "" if last.endswith("\n") else "\n"  # Each file starts on a new line.
                     while chunk := file.read(CHUNK):
                         yield (last := chunk)
 
@@ -78,6 +82,75 @@ class Blocks:
         return (
             row if len(row) == size else np.pad(row, (0, size - len(row)), constant_values=UNKNOWN)
         )
+
+
+@dataclass(eq=False)
+class Corpus:
+    """The training text, and the validation text: a file of its own, or the last part."""
+
+    train: str | list[str] | None
+    val: str | list[str] | None
+    held_out: float
+    context: int
+
+    @cached_property
+    def text(self) -> Text:
+        if self.train is None:
+            return Text.of_python_manual()
+        return Text.of_files(self.train, "task.train")
+
+    @cached_property
+    def _val_text(self) -> Text | None:
+        return None if self.val is None else Text.of_files(self.val, "task.val")
+
+    @property
+    def _cut(self) -> int:
+        return int(len(self.text.codes) * (1 - self.held_out))
+
+    def blocks(self, split: str, vocabulary: str) -> Blocks | None:
+        if split == "val" and self._val_text:
+            text, codes = self._val_text, self._val_text.codes
+            self.warn_of_unknown(text.alphabet, vocabulary, "task.val", "left out of the loss")
+        elif split == "val" and not self.held_out:
+            return None
+        else:
+            text = self.text
+            codes = text.codes[: self._cut] if split == "train" else text.codes[self._cut :]
+        if len(codes) < 2:
+            raise DataError(
+                f"{len(text.codes)} characters are too few to train and validate on. "
+                "Give more text, or task.val_fraction=0."
+            )
+        return Blocks(codes, text.alphabet, vocabulary, self.context)
+
+    def inputs_and_targets(self, rows: list[Any]) -> tuple[Tensor, Tensor]:
+        ids = np.stack(rows)
+        return torch.from_numpy(ids[:, :-1].clip(0)), torch.from_numpy(ids[:, 1:].copy())
+
+    def count_known(self, targets: Tensor) -> int:
+        return int(np.count_nonzero(targets.numpy() != UNKNOWN))
+
+    def loss_on_known(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=UNKNOWN)
+
+    def describe(self, vocabulary: str) -> str:
+        source = "Python's reference manual" if self.train is None else self.train
+        size = f"{len(self.text.codes):,} characters, {len(vocabulary)} symbols"
+        held_out = f"; the last {self.held_out * 100:g}% validates" if self.held_out else ""
+        return f"{source}: {size}{held_out}"
+
+    def fingerprint(self) -> dict[str, str]:
+        return {
+            "training data": f"{self.text.checksum}/{self._cut}/{self.context}",
+            "validation data": self._val_text.checksum if self._val_text else "",
+        }
+
+    def warn_of_unknown(self, text: str, vocabulary: str, source: str, fate: str) -> None:
+        if unknown := "".join(sorted(set(text) - set(vocabulary))):
+            log.warning(
+                "%s has %d symbols that the training text lacks. They are %s: %r",
+                *(source, len(unknown), fate, unknown[:40]),
+            )
 
 
 def _prepare(chunks: Callable[[], Iterator[str]], folder: Path, source: str) -> None:

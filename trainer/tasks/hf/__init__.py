@@ -1,1 +1,1 @@
-"""What the tasks that fine-tune a Hugging Face model share."""
+"""The parts of the tasks that fine-tune a Hugging Face model, joined by `PretrainedTask`."""

@@ -2,6 +2,7 @@
 
 import json
 from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ from trainer.data.cells import text_of
 from trainer.data.formats.json_rows import is_too_deep, too_deep
 from trainer.data.hub import first_line
 from trainer.data.rows import Row
-from trainer.errors import DataError
+from trainer.errors import ConfigError, DataError
+from trainer.tasks.hf.causal_text import CausalPreprocessor
+from trainer.tasks.hf.tokens import Tokens
 from trainer.utils.formatting import quoted
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-ROLES |= {"human": "user", "gpt": "assistant"}  # as ShareGPT files have them
+ROLES |= {"human": "user", "gpt": "assistant"}  # ShareGPT files use these.
 SHAPE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 Message = dict[str, Any]
@@ -22,6 +25,49 @@ Message = dict[str, Any]
 class Chat(NamedTuple):
     messages: list[Message]
     place: str
+
+
+class Conversations(CausalPreprocessor):
+    """Every reply of the assistant is trained, and nothing else."""
+
+    def check_model(self) -> None:
+        super().check_model()
+        if not (self.tokenizer.chat_template and self.tokenizer.is_fast):
+            raise ConfigError(
+                "task.messages needs a chat template and a fast tokenizer, which "
+                f"{self.source.name} lacks. Choose an instruction-tuned model, or use task.prompt "
+                "and task.response."
+            )
+
+    def example(self, row: Row) -> Chat:
+        chat = read_chat(row, self.columns[0].name)
+        if not any(message["role"] == "assistant" for message in chat.messages[1:]):
+            raise DataError(
+                f"{row.place}: the conversation has no reply from the assistant to learn from. "
+                "Add one, or remove the row."
+            )
+        return chat
+
+    def tokenise(self, batches: Iterable[list[Chat]]) -> Iterator[Tokens]:
+        for chats in batches:
+            rows = [tokenise_chat(self.tokenizer, chat, self.token_limit) for chat in chats]
+            yield self._truncate(rows)
+
+    def stop_ids(self) -> list[int]:
+        return super().stop_ids() + closing_ids(self.tokenizer)
+
+    def whole_prompts(self, rows: list[Row]) -> list[list[int]]:
+        chats = [self._question(row) for row in rows]
+        return self._ids([render(self.tokenizer, chat, then_reply=True) for chat in chats])
+
+    def _question(self, row: Row) -> Chat:
+        """Plain text is a user's message. A conversation's final reply is left for the model."""
+        value, column = row.values[0], self.columns[0].name
+        if isinstance(value, str) and not "".join(value[:100].split()).startswith("[{"):
+            return Chat([{"role": "user", "content": text_of(value, row, column)}], row.place)
+        messages = read_chat(row, column).messages
+        is_answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
+        return Chat(messages[:-1] if is_answered else messages, row.place)
 
 
 def read_chat(row: Row, column: str) -> Chat:
@@ -70,7 +116,7 @@ def render(tokenizer: Any, chat: Chat, turns: int | None = None, then_reply: boo
         return tokenizer.apply_chat_template(
             chat.messages[:turns], tokenize=False, add_generation_prompt=then_reply
         )
-    except Exception as error:  # a template raises whatever its author chose
+    except Exception as error:  # A template raises whatever its author chose.
         raise DataError(
             f"{chat.place}: the model's chat template refuses this conversation "
             f"({first_line(error)}). Correct the row."
@@ -90,7 +136,7 @@ def tokenise_chat(tokenizer: Any, chat: Chat, max_length: int) -> tuple[list[int
         trained += [0] * (first - len(trained))
         trained += [1] * (last - len(trained))
         if 1 in trained and len(trained) - trained.index(1) > max_length:
-            break  # the rest would be truncated, and each turn costs a rendering of all before it
+            break  # The rest would be truncated, and each turn costs a rendering of all before it.
     if 1 not in trained[1:]:
         raise _unclear(chat)
     return encoded["input_ids"][: len(trained)], trained

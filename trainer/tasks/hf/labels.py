@@ -17,7 +17,7 @@ from trainer.utils.formatting import listed, quoted
 
 MAX_CLASSES = 50_000
 MAX_LABEL_CHARACTERS = 1000
-LARGEST_NUMBER = 1e18  # its square is still a float32
+LARGEST_NUMBER = 1e18  # Its square is still a float32.
 # Past this many different labels with this few rows each, they are unlikely to be classes.
 MANY_CLASSES, FEW_ROWS = 50, 2
 WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]00?")
@@ -28,9 +28,9 @@ class LabelColumn:
 
     def __init__(self, rows: Iterable[Row], column: str) -> None:
         self.column = column
-        self.texts: list[str] = []  # each different label, as first written
-        self.places: list[str] = []  # where that was
-        self.codes = array("i")  # for each row, its label's place in `texts`
+        self.texts: list[str] = []  # These are the different labels, as first written.
+        self.places: list[str] = []  # This is where each was first written.
+        self.codes = array("i")  # Each row has its label's index in `texts`.
         self.files: list[_Numbers] = []
         self.first_without_text: str | None = None
         code_by_key: dict[str, int] = {}
@@ -53,9 +53,9 @@ class LabelColumn:
         values = np.concatenate([numbers.likely() for numbers in self.files])
         numbers = values[~np.isnan(values)]
         if (numbers % 1).any() and len(numbers) > len(values) / 2:
-            return True  # and a label that is no number will be reported as such
+            return True  # A label that is no number will be reported as such.
         if len(self.texts) > MANY_CLASSES and len(values) < FEW_ROWS * len(self.texts):
-            other = "task.kind=regression if they are a quantity, or " * (len(numbers) > 0)
+            other = "task.kind=regression if they are a quantity, or " if len(numbers) else ""
             raise DataError(
                 f"{self.files[0].origin.name}: {self.column} has {len(self.texts):,} different "
                 f"values in {len(values):,} rows ({listed(self.texts, 3)}). Check task.label. Set "
@@ -94,7 +94,7 @@ class LabelColumn:
 
     def as_numbers(self) -> np.ndarray:
         numbers = [file.checked(self.column) for file in self.files]
-        if self.first_without_text:  # one such outlier can outweigh all the other rows
+        if self.first_without_text:  # One such outlier can outweigh all the other rows.
             raise DataError(
                 f"{self.first_without_text}: the row has a number but no text, as a spreadsheet's "
                 "total does. Give it a text, or remove it."

@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.data.hub import first_line
 from trainer.errors import ConfigError
@@ -90,9 +90,3 @@ class Lora:
                 )
         chosen = tuple(f".{target}" for target in self.targets or ()) or ("",)
         return {name: layer for name, layer in linear.items() if name.endswith(chosen)}
-
-
-def adapter_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Chosen by name, so that a tensor that optim.freeze holds still is saved all the same."""
-    state = model.state_dict()
-    return {k: v for k, v in state.items() if ".lora_" in k or ".modules_to_save." in k}

@@ -6,19 +6,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import xxhash
+from torch import Tensor
 
 from trainer.data.cache import digest
 from trainer.data.rows import Row
+from trainer.utils.console import log
+from trainer.utils.formatting import counted
 
 ROWS_PER_BATCH = 1000
 CHARACTERS_PER_BATCH = 500_000
-TOKEN_COLUMNS = ("input_ids", "labels")  # the others are small numbers that describe the tokens
+TOKEN_COLUMNS = ("input_ids", "labels")  # The others hold small numbers that describe the tokens.
+IGNORED = -100  # The label of a position that has no loss.
 
-Item = TypeVar("Item")
 TokenRow = dict[str, Any]
 
 
@@ -68,10 +72,10 @@ class TokenRows:
 
     table: Any
     facts: dict[str, Any]
-    indices: np.ndarray  # into the table; the arrays below have one entry for each
+    indices: np.ndarray  # They point into the table. The arrays below have an entry for each.
     lengths: np.ndarray
     truncated: np.ndarray
-    targets: np.ndarray | None  # a class or number for each row
+    targets: np.ndarray | None  # Each is a class or a number.
 
     @classmethod
     def open(cls, folder: Path) -> "TokenRows":
@@ -127,32 +131,37 @@ def as_rows(columns: dict[str, Any]) -> list[TokenRow]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def pad(rows: Sequence[Sequence[int]], filler: int, left: bool = False) -> np.ndarray:
+def pad(rows: Sequence[Sequence[int]], filler: int, left: bool = False) -> Tensor:
     """The rows as one int64 matrix, as wide as the longest."""
-    real = mask_of(rows, left)
+    real = _real_positions(rows, left)
     matrix = np.full(real.shape, filler, np.int64)
     matrix[real] = np.concatenate(rows)
-    return matrix
+    return torch.from_numpy(matrix)
 
 
-def mask_of(rows: Sequence[Sequence[int]], left: bool = False) -> np.ndarray:
-    """Where `pad` puts the rows' own values."""
+def model_inputs(ids: Sequence[Sequence[int]], pad_id: int, left: bool = False) -> TokenRow:
+    mask = torch.from_numpy(_real_positions(ids, left).astype(np.int64))
+    return {"input_ids": pad(ids, pad_id, left), "attention_mask": mask}
+
+
+def _real_positions(rows: Sequence[Sequence[int]], left: bool) -> np.ndarray:
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     places = np.arange(lengths.max())
     return (places[::-1] if left else places) < lengths[:, None]
 
 
-def characters_in(row: Row) -> int:
-    return sum(len(str(value)) for value in row.values)
+def report_truncation(rows: int, length: int) -> None:
+    if rows:
+        log.warning("%s truncated to %d tokens.", counted(rows, "input"), length)
 
 
-def in_batches(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
-    """Groups (item, characters) pairs so that a tokenizer's memory stays small."""
-    batch: list[Item] = []
+def in_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Groups rows so that a tokenizer's memory stays small."""
+    batch: list[Row] = []
     characters = 0
-    for item, size in sized:
-        batch.append(item)
-        characters += size
+    for row in rows:
+        batch.append(row)
+        characters += sum(len(str(value)) for value in row.values)
         if len(batch) == ROWS_PER_BATCH or characters >= CHARACTERS_PER_BATCH:
             yield batch
             batch, characters = [], 0

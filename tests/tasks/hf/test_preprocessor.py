@@ -1,9 +1,7 @@
 """What each task makes of its files, against the tokenizer used directly."""
 
 import json
-import logging
 import pickle
-import shutil
 
 import pytest
 from hypothesis import given, settings
@@ -59,47 +57,11 @@ def test_a_classifier_gets_what_the_tokenizer_gives(models, reviews_file, column
     assert f"; {truncated} truncated to 12" in task.describe()["training tokens"]
 
 
-def test_a_file_sorted_by_label_is_held_out_evenly(models, tmp_path):
-    rows = sorted(reviews(60), key=lambda row: row["label"])
-    task = Classify(models("bert"), write_csv(tmp_path / "a.csv", rows), val_fraction=0.2)
-    assert task.dataset("val").targets.tolist() == [0] * 4 + [1] * 4 + [2] * 4
-    assert sorted([*task.dataset("train").indices, *task.dataset("val").indices]) == [*range(60)]
-    assert task.describe()["class balance"].startswith("'bad' 16 (33.3%)")
-
-
 def test_the_kind_of_label_can_be_set(models, reviews_file):
     task = Classify(models("bert"), reviews_file, label="score", kind="classes")
     assert task.classes == ["-1.0", "0.25", "1.5"]
     assert task.default_monitor() == "val/accuracy"
     assert Classify(models("bert"), reviews_file, label="score").default_monitor() == "val/pearson"
-
-
-def test_rows_are_tokenised_once_for_each_content(models, tmp_path, monkeypatch, caplog):
-    path = tmp_path / "a.csv"
-    path.write_text("A title\ntext,label\n€,a\n,b\n", encoding="utf-8")
-    first = Classify(models("bert"), str(path), val_fraction=0).fingerprint()
-
-    monkeypatch.setattr(Classify, "tokenise", None)
-    moved = shutil.copytree(models("bert"), tmp_path / "model"), path.rename(tmp_path / "b.csv")
-    with caplog.at_level(logging.INFO, "trainer"):
-        caplog.clear()
-        assert Classify(*map(str, moved), val_fraction=0).fingerprint() == first
-    assert "b.csv, line 2 is the header" in caplog.text
-    assert "1 of 2 rows have an empty text" in caplog.text
-    assert "20.0% of the tokens stand for text that the tokenizer lacks" in caplog.text
-
-
-def test_the_fingerprint_follows_the_rows_and_not_their_format(models, tmp_path):
-    def fingerprint(path, **settings):
-        return Classify(models("bert"), path, **settings).fingerprint()
-
-    rows = reviews(30)
-    clean = fingerprint(write_csv(tmp_path / "a.csv", rows))
-    assert fingerprint(write_jsonl(tmp_path / "a.jsonl", rows)) == clean
-    others = [fingerprint(str(tmp_path / "a.csv"), **s) for s in ({"seed": 1}, {"max_length": 8})]
-    for change in ({"text": "so"}, {"label": "bad"}):
-        others.append(fingerprint(write_csv(tmp_path / "a.csv", [rows[0] | change, *rows[1:]])))
-    assert all(other["training data"] != clean["training data"] for other in others)
 
 
 def test_a_task_can_be_sent_to_a_worker_process(models, reviews_file):
@@ -139,7 +101,7 @@ def test_only_the_response_is_trained_on(models, tmp_path, kind, opening):
 @given(st.integers(0, 20), st.integers(1, 20), st.integers(4, 24))
 def test_truncation_always_leaves_something_to_learn(long_pairs, prompt, response, max_length):
     long_pairs.token_limit = max_length
-    tokens = long_pairs.tokenise([(" one" * prompt, " two" * response)])
+    (tokens,) = long_pairs.tokenise([[(" one" * prompt, " two" * response)]])
     (ids,), (trained,) = tokens.columns.values()
     whole = 1 + prompt + 1 + response + 1
     assert (len(ids), tokens.truncated) == (min(whole, max_length), [whole > max_length])
@@ -152,7 +114,7 @@ def test_truncation_always_leaves_something_to_learn(long_pairs, prompt, respons
 
 @pytest.fixture(scope="module")
 def long_pairs(models):
-    return CausalLM(models("llama"), "unread.csv", **PAIR)
+    return CausalLM(models("llama"), "unread.csv", **PAIR).preprocessor
 
 
 def test_every_reply_in_a_chat_is_trained_on_and_nothing_else(models, tmp_path):
@@ -175,7 +137,10 @@ def test_every_reply_in_a_chat_is_trained_on_and_nothing_else(models, tmp_path):
     for row in everything(task):  # but for the line break after the last reply
         assert row["input_ids"].tolist() == expected["input_ids"][:-1]
         assert row["trained"].tolist() == expected["assistant_masks"][:-1]
-    assert task.tokenizer.convert_ids_to_tokens(task.stop_ids()) == ["</s>", "<|end|>"]
+    assert task.tokenizer.convert_ids_to_tokens(task.preprocessor.stop_ids()) == [
+        "</s>",
+        "<|end|>",
+    ]
 
 
 def test_a_template_may_write_its_last_reply_differently():
@@ -267,11 +232,3 @@ def test_a_setting_without_effect_is_refused_before_anything_loads(task, setting
 def test_a_header_that_was_read_as_a_row_gets_a_warning(models, reviews_file, caplog):
     Classify(models("bert"), reviews_file, columns=["a", "b", "c"], text="a", label="b").describe()
     assert "Only the first row has the label 'label'" in caplog.text
-
-
-def test_validating_on_a_training_file_gets_a_warning(models, tmp_path, caplog):
-    train, val = (write_csv(tmp_path / name, reviews(6)) for name in ("a.csv", "b.csv"))
-    Classify(models("bert"), train, val).fingerprint()
-    assert "in both" not in caplog.text
-    Classify(models("bert"), str(tmp_path), val).fingerprint()
-    assert "b.csv is in both task.train and task.val" in caplog.text

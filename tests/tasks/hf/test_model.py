@@ -1,21 +1,16 @@
 """Loading models, and their losses against transformers' own."""
 
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
 
-from tests.tiny_models import save_model, sums, tiny_model, tiny_tokenizer, write_csv
-from trainer.errors import CheckpointError, ConfigError, DataError
-from trainer.task import Sampling
+from tests.tiny_models import save_model, tiny_model, tiny_tokenizer, write_csv
+from trainer.errors import ConfigError, DataError
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.classify import Classify
-from trainer.tasks.hf.pretrained import Pretrained
 from trainer.tasks.seq2seq import Seq2Seq
 
 PAIR = {"prompt": "prompt", "response": "response"}
@@ -58,7 +53,7 @@ def other_model(folder, model_class, **settings):
 def test_skipping_unlabelled_logits_changes_no_gradient(models, sums_file, task, kind, extras):
     task = task(models(kind), sums_file, **PAIR, **extras)
     assert_loss_is_the_models_own(task)
-    assert task.skips_logits
+    assert task.objective.skips_logits
 
 
 def test_the_projection_sees_labelled_positions_only(models, sums_file):
@@ -74,7 +69,7 @@ def test_capped_logits_are_still_capped(tmp_path, sums_file):
     own = {"num_key_value_heads": 2, "head_dim": 8, "final_logit_softcapping": 0.05}
     task = CausalLM(other_model(tmp_path, hf.Gemma2ForCausalLM, **SIZES, **own), sums_file, **PAIR)
     assert_loss_is_the_models_own(task)
-    assert task.skips_logits
+    assert task.objective.skips_logits
 
 
 def test_a_model_with_a_further_term_keeps_its_own_loss(tmp_path, sums_file):
@@ -136,31 +131,6 @@ def test_lora_trains_and_saves_the_layers_that_the_base_lacks(tmp_path, reviews_
     assert all(sum(part in key for key in saved) == 2 for part in ("query", "pooler", "classifier"))
 
 
-@pytest.mark.parametrize(("task", "kind"), [(CausalLM, "gpt2"), (Seq2Seq, "t5")])
-def test_generating_in_batches_equals_generating_alone(tmp_path, task, kind):
-    folder = tiny_model(tmp_path / "model", kind, initializer_range=1.0, initializer_factor=5.0)
-    path = write_csv(tmp_path / "a.csv", [{"prompt": row["prompt"]} for row in sums(6)])
-    task = task(folder, "unread.csv", **PAIR)
-    model, tokenizer, expected = task.build_model().eval(), task.tokenizer, []
-    for row in sums(6):
-        ids = tokenizer(row["prompt"] + "\n" * (kind == "gpt2"), return_tensors="pt").input_ids
-        written = model.generate(ids, max_new_tokens=4, do_sample=False, pad_token_id=0)
-        expected.append(tokenizer.decode(written[0, -4:], skip_special_tokens=True))
-    rows = task.predict_file(model, path, Sampling(max_new_tokens=4))
-    assert [row["predicted_text"] for row in rows] == expected
-    assert len(set(expected)) > 1
-
-
-def test_generation_stays_within_the_models_positions(models):
-    task = CausalLM(models("gpt2"), "unread.txt")
-    model = task.build_model()
-    assert task.predict_text(model, "one " * 200, Sampling(max_new_tokens=3))
-    drawn = {task.predict_text(model, "", Sampling(3, temperature=2.0)) for _ in range(3)}
-    assert len(drawn) > 1
-    with pytest.raises(ConfigError, match="at most 63 tokens"):
-        task.predict_text(model, "one", Sampling(max_new_tokens=64))
-
-
 @pytest.mark.parametrize(
     ("task", "kind", "settings", "message"),
     [
@@ -184,28 +154,6 @@ def test_a_model_that_can_see_the_answer_is_refused(tmp_path):
         CausalLM(folder, "unread.txt").build_model()
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("config.json", None, "has no config.json"),
-        ("config.json", "{", "cannot be loaded"),
-        ("model.safetensors", None, "cannot be loaded"),
-        ("model.safetensors", "version https://git-lfs", "cannot be loaded"),
-        ("tokenizer*", None, "has no tokenizer"),
-    ],
-)
-def test_a_broken_folder_gets_a_short_message(
-    models, reviews_file, tmp_path, name, content, message
-):
-    folder = shutil.copytree(models("bert"), tmp_path / "model")
-    for path in folder.glob(name):
-        path.unlink()
-    if content:
-        (folder / name).write_text(content)
-    with pytest.raises(DataError, match=f"task.model: .*{message}"):
-        Classify(str(folder), reviews_file).build_model()
-
-
 def test_weights_or_tokens_that_do_not_fit_the_model_are_refused(models, reviews_file, tmp_path):
     folder = shutil.copytree(models("bert"), tmp_path / "model")
     tiny_tokenizer("gpt2").save_pretrained(folder)
@@ -215,79 +163,3 @@ def test_weights_or_tokens_that_do_not_fit_the_model_are_refused(models, reviews
     shutil.copy(Path(models("gpt2"), "model.safetensors"), folder)
     with pytest.raises(DataError, match="do not fit its config"):
         task.build_model()
-
-
-def test_a_checkpoint_cannot_write_outside_the_cache():
-    with pytest.raises(CheckpointError, match="bad name"):
-        Pretrained("owner/model", None).restore({"../config.json": b"{}"})
-
-
-def test_a_lora_run_keeps_its_revision_when_the_hub_moves_on(tmp_path, sums_file, monkeypatch):
-    from huggingface_hub import constants
-
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    repository = tmp_path / "models--owner--tiny"
-    (repository / "refs").mkdir(parents=True)
-
-    def publish(commit, seed):
-        tiny_model(repository / "snapshots" / commit, "gpt2", seed=seed)
-        (repository / "refs/main").write_text(commit)
-
-    def new_task(**settings):
-        return CausalLM("owner/tiny", sums_file, lora=2, **PAIR, **settings)
-
-    publish("a" * 40, seed=1)
-    trained = new_task()
-    fingerprint, table = trained.fingerprint(), trained.build_model().get_input_embeddings().weight
-    publish("b" * 40, seed=2)
-    assert new_task().fingerprint() != fingerprint == new_task(revision="a" * 40).fingerprint()
-    (restored := new_task()).restore(trained.assets())
-    assert restored.build_model().get_input_embeddings().weight.equal(table)
-
-
-# In a process of its own, because the Hub's address is read when its client is imported.
-ASK_THE_HUB = """
-import http.server, os, threading
-
-class NoSuchRepository(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(404)
-        self.send_header("X-Error-Code", "RepoNotFound")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-server = http.server.HTTPServer(("127.0.0.1", 0), NoSuchRepository)
-threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
-
-from trainer.errors import DataError
-from trainer.data.table import Table
-from trainer.tasks.hf.pretrained import Pretrained
-
-def ask():
-    for load in (lambda: Pretrained("a/b", None).config, lambda: Table("hf://a/b", "task.val")):
-        try:
-            load()
-        except DataError as error:
-            print(error)
-
-ask()
-server.shutdown()
-server.server_close()
-ask()
-"""
-
-
-def test_an_unknown_name_or_no_network_gets_one_line(tmp_path):
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
-    environment |= {"HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
-    command = [sys.executable, "-c", ASK_THE_HUB]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.stderr == ""
-    expected = ["Check the spelling"] * 2 + ["cannot be reached"] * 2
-    for line, message in zip(done.stdout.splitlines(), expected, strict=True):
-        assert message in line

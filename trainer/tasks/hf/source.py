@@ -1,4 +1,4 @@
-"""A model's config, tokenizer and weights: from the Hub, a folder, or a checkpoint's own copy."""
+"""Where a model's config, tokenizer and weights come from: the Hub, a folder or a checkpoint."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from trainer.data.cache import cached, digest
 from trainer.data.files import checksum
@@ -43,7 +41,7 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _forgetting_calls(tokenizer: Any) -> Any:
+def _without_call_settings(tokenizer: Any) -> Any:
     """A fast tokenizer keeps, and saves, the truncation and padding that it was last asked for."""
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.no_truncation()
@@ -51,7 +49,7 @@ def _forgetting_calls(tokenizer: Any) -> Any:
     return tokenizer
 
 
-class Pretrained:
+class ModelSource:
     """Loads each part when it is first needed, and all of them from the same revision."""
 
     def __init__(self, name: str, revision: str | None) -> None:
@@ -59,7 +57,7 @@ class Pretrained:
         self.folder = Path(name).expanduser() if name.startswith("~/") else Path(name)
         if revision and self.folder.is_dir():
             raise ConfigError(f"task.revision is for a model on the Hub, but {name} is a folder.")
-        self.copy: Path | None = None  # of everything but the weights, once restored
+        self.copy: Path | None = None  # A checkpoint's copy of everything but the weights.
 
     @cached_property
     def commit(self) -> str | None:
@@ -74,7 +72,7 @@ class Pretrained:
             raise DataError(f"task.model: the folder {self.name} does not exist. Check the path.")
         from huggingface_hub import hf_hub_download
 
-        with self._loading():
+        with self.loading():
             path = hf_hub_download(
                 self.name, "config.json", revision=self.revision, local_files_only=self._is_offline
             )
@@ -96,22 +94,22 @@ class Pretrained:
     def config(self) -> Any:
         from transformers import AutoConfig
 
-        with self._loading():
-            return AutoConfig.from_pretrained(**self._source(), trust_remote_code=False)
+        with self.loading():
+            return AutoConfig.from_pretrained(**self.location(), trust_remote_code=False)
 
     @cached_property
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        with self._loading():
-            tokenizer = AutoTokenizer.from_pretrained(**self._source(), trust_remote_code=False)
+        with self.loading():
+            tokenizer = AutoTokenizer.from_pretrained(**self.location(), trust_remote_code=False)
         # Without its files, transformers makes a tokenizer that knows only the special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
             raise DataError(
                 f"task.model: {self.name} has no tokenizer. Add it with tokenizer.save_pretrained."
             )
         tokenizer.truncation_side = "right"
-        return _forgetting_calls(tokenizer)
+        return _without_call_settings(tokenizer)
 
     @cached_property
     def vocabulary(self) -> str:
@@ -122,7 +120,7 @@ class Pretrained:
     @cached_property
     def tokenizer_identity(self) -> str:
         """Changes whenever the tokens of some text may have."""
-        tokenizer = _forgetting_calls(self.tokenizer)
+        tokenizer = _without_call_settings(self.tokenizer)
         if tokenizer.is_fast:
             rules = tokenizer.backend_tokenizer.to_str()
         else:
@@ -140,45 +138,17 @@ class Pretrained:
         # RoBERTa and its kin count from 2, and so have a table of 514 for 512 tokens.
         return count - 2 if count % 16 == 2 and count > 2 else count
 
-    def load_model(self, kind: str, config: Any) -> tuple[Any, list[str]]:
-        """The model in float32, and the names of the weights that had to start from scratch."""
-        source = self._source(weights=True)
-        with self._loading():
-            model, report = self._auto(kind).from_pretrained(
-                **source,
-                config=config,
-                dtype=torch.float32,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                trust_remote_code=False,
-            )
-        resized = sorted(key for key, *_ in report["mismatched_keys"])
-        new = sorted({*report["missing_keys"], *resized})
-        unfit = [key for key in resized if key.startswith(f"{model.base_model_prefix}.")]
-        if unfit or len(new) > len(model.state_dict()) / 2:
-            raise DataError(
-                f"task.model: the weights of {self.name} do not fit its config.json as a "
-                f"{type(model).__name__}: {(unfit or new)[0]} is missing or has another shape. "
-                "Save the model again with save_pretrained."
-            )
-        return model, new
-
-    def empty_model(self, kind: str, config: Any) -> Any:
-        """A restored model's structure, for a checkpoint that holds all of its weights."""
-        from transformers import GenerationConfig
-
-        assert self.copy
-        with quiet():
-            model = self._auto(kind).from_config(config, dtype=torch.float32)
-            if (self.copy / "generation_config.json").is_file():
-                model.generation_config = GenerationConfig.from_pretrained(self.copy)
-        return model
+    @cached_property
+    def pad_id(self) -> int:
+        tokenizer = self.tokenizer
+        ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0)
+        return next(number for number in ids if number is not None)
 
     def files(self, model: Any) -> dict[str, bytes]:
         """Everything but the weights, for `restore`."""
         with tempfile.TemporaryDirectory() as name, quiet():
             folder = Path(name)
-            _forgetting_calls(self.tokenizer).save_pretrained(folder)
+            _without_call_settings(self.tokenizer).save_pretrained(folder)
             model.config.save_pretrained(folder)
             if model.can_generate():
                 model.generation_config.save_pretrained(folder)
@@ -213,7 +183,8 @@ class Pretrained:
                 f"{self.pin}. Set task.model to the original."
             )
 
-    def _source(self, weights: bool = False) -> dict[str, Any]:
+    def location(self, weights: bool = False) -> dict[str, Any]:
+        """The arguments that tell `from_pretrained` where to look."""
         if self.copy and not weights:
             return {"pretrained_model_name_or_path": str(self.copy)}
         if self.commit:
@@ -221,19 +192,14 @@ class Pretrained:
             return {"pretrained_model_name_or_path": self.name, **hub}
         return {"pretrained_model_name_or_path": str(self.folder)}
 
-    def _auto(self, kind: str) -> Any:
-        import transformers
-
-        return getattr(transformers, f"AutoModelFor{kind}")
-
     @contextmanager
-    def _loading(self) -> Iterator[None]:
+    def loading(self) -> Iterator[None]:
         try:
             with quiet():
                 yield
         except (DataError, MemoryError):
             raise
-        except Exception as error:  # each file format and network layer has its own kinds
+        except Exception as error:  # Each file format and network layer raises its own kinds.
             if "trust_remote_code" in str(error):
                 why = "needs code of its own, which is never run. Choose a built-in architecture."
             elif self.folder.is_dir():

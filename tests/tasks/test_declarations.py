@@ -1,0 +1,45 @@
+"""What the shipped tasks say about their settings, which composing a config reads."""
+
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+
+from trainer.config.roles import Role, TaskDeclaration
+
+FILES = {Role.PATH: "train val", Role.LABELLED_DATA: "train val val_fraction"}
+PRETRAINED = FILES | {
+    Role.PATH: "model train val",
+    Role.BASE_MODEL: "model revision",
+    Role.PICKS_DEFAULTS: "lora",
+    Role.TRAINING_ONLY: "lora_dropout gradient_checkpointing",
+}
+LABELLED = {Role.NAME: "columns text label", Role.LABELLED_DATA: "train val val_fraction label"}
+DECLARED = {
+    "classify": PRETRAINED | LABELLED,
+    "causal_lm": PRETRAINED | {Role.NAME: "columns text prompt response messages"},
+    "seq2seq": PRETRAINED | {Role.NAME: "columns prompt response"},
+    "char_lm": FILES | {Role.TRAINING_ONLY: "dropout span_penalty"},
+    "supervised": {},
+}
+
+
+@pytest.mark.parametrize("name", DECLARED)
+def test_a_subclass_inherits_the_declarations(name):
+    class Mine(import_module(f"trainer.tasks.{name}").TASK):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+
+    found = TaskDeclaration.of_class(Mine)
+    roles = {role: " ".join(names) for role in Role if (names := found.having(role))}
+    assert roles == DECLARED[name]
+    keys = {"supervised": (), "char_lm": ("char_lm",)}
+    assert found.per_task_keys == keys.get(name, (name, "pretrained"))
+
+
+def test_importing_a_task_loads_no_slow_library():
+    code = "".join(f"import trainer.tasks.{name}; " for name in DECLARED)
+    command = [sys.executable, "-c", code + "import sys; print(*sys.modules)"]
+    loaded = subprocess.check_output(command, text=True).split()
+    assert not {"torch", "transformers", "datasets", "pyarrow", "numpy"} & set(loaded)

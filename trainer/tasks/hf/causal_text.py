@@ -1,0 +1,148 @@
+"""Tokens for a model that continues text: packed documents, or prompts with responses."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from trainer.data.formats.plain import pieces
+from trainer.data.rows import Row
+from trainer.errors import ConfigError
+from trainer.tasks.hf.generation import PromptPreprocessor
+from trainer.tasks.hf.preprocessor import TrainingFacts
+from trainer.tasks.hf.tokens import IGNORED, TokenRow, Tokens, model_inputs, pad, report_truncation
+
+
+@dataclass(eq=False)
+class CausalPreprocessor(PromptPreprocessor):
+    """A row has `input_ids`, and a column `trained` of 0 and 1 unless every token is trained."""
+
+    default_max_length = 1024
+
+    separator: str = ""  # It follows every prompt.
+
+    def check_model(self) -> None:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        name, config = self.source.name, self.source.config
+        if config.is_encoder_decoder:
+            raise ConfigError(f"{name} is an encoder-decoder model. Use task=seq2seq.")
+        is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        if is_encoder and not getattr(config, "is_decoder", False):
+            raise ConfigError(
+                f"{name} reads text in both directions, so it would see the token that it should "
+                "predict. Choose a decoder such as distilbert/distilgpt2, or use task=classify."
+            )
+        super().check_model()
+
+    def cache_key(self, training: TrainingFacts) -> Any:
+        return self.separator
+
+    def collate(self, rows: list[TokenRow]) -> dict[str, Tensor]:
+        batch = model_inputs([row["input_ids"] for row in rows], self.source.pad_id)
+        if "trained" in rows[0]:
+            trained = pad([row["trained"] for row in rows], 0) > 0
+        else:
+            trained = batch["attention_mask"] > 0
+        trained[:, 0] = False
+        batch["labels"] = batch["input_ids"].where(trained, IGNORED)
+        # Each token is predicted from the one before it.
+        return batch | {"positions": trained.flatten().nonzero()[:, 0] - 1}
+
+    def prompts(self, rows: list[Row], new_tokens: int) -> list[list[int]]:
+        prompts = self.whole_prompts(rows)
+        if self.source.positions is None:
+            return prompts
+        room = self.source.positions - new_tokens
+        report_truncation(sum(len(prompt) > room for prompt in prompts), room)
+        return [self._shorten(prompt, room) for prompt in prompts]
+
+    def whole_prompts(self, rows: list[Row]) -> list[list[int]]:
+        return self._prompt_ids([self.text_at(row, 0) for row in rows])
+
+    def _truncate(self, rows: list[tuple[list[int], list[int]]]) -> Tokens:
+        ids, trained = zip(*(self._fit(*row) for row in rows), strict=True)
+        truncated = [len(whole) > self.token_limit for whole, _ in rows]
+        return Tokens({"input_ids": ids, "trained": trained}, truncated)
+
+    def _fit(self, ids: list[int], trained: list[int]) -> tuple[list[int], list[int]]:
+        """Cuts the prompt's start, down to half the length, and then the response's end."""
+        prompt = trained.index(1, 1)
+        room = max(self.token_limit - (len(ids) - prompt), self.token_limit // 2)
+        kept = self._shorten(ids[:prompt], room)
+        ids, trained = kept + ids[prompt:], [0] * len(kept) + trained[prompt:]
+        return ids[: self.token_limit], trained[: self.token_limit]
+
+    def _shorten(self, prompt: list[int], room: int) -> list[int]:
+        if len(prompt) <= room:
+            return prompt
+        opening = len(self._opening) if len(self._opening) < room else 0
+        return prompt[:opening] + prompt[len(prompt) - room + opening :]
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, **options)["input_ids"]
+
+    def _prompt_ids(self, prompts: list[str]) -> list[list[int]]:
+        """Tokenised apart from the response, as they will be when the model has to write it."""
+        ends = [self.clip(prompt, from_end=True) for prompt in prompts]
+        encoded = self._ids([end + self.separator for end in ends])
+        return [self._opening + ids or [self.tokenizer.eos_token_id] for ids in encoded]
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """The start-of-text token, for a model whose tokenizer adds one."""
+        start = self.tokenizer("a")["input_ids"][:1]
+        return [] if start == self._ids(["a"])[0][:1] else start
+
+
+class PackedText(CausalPreprocessor):
+    """Joins the documents, each closed by the end-of-text token, and cuts them into blocks."""
+
+    reads_documents = True
+    missing_column_advice = (
+        " To train on responses alone, set task.prompt and task.response, or task.messages."
+    )
+
+    def example(self, row: Row) -> tuple[str, bool]:
+        return self.text_at(row, 0), row.continues
+
+    def tokenise(self, batches: Iterable[list[tuple[str, bool]]]) -> Iterator[Tokens]:
+        size, waiting, is_open = self.token_limit, [], False
+        for batch in batches:
+            parts = [list(pieces(text)) for text, _ in batch]
+            encoded = iter(self._ids([piece for part in parts for piece in part]))
+            for part, (text, continues) in zip(parts, batch, strict=True):
+                ids = [number for _ in part for number in next(encoded)]
+                if is_open or text.strip():
+                    waiting += [] if is_open else self._opening
+                    waiting += ids if continues else [*ids, self.tokenizer.eos_token_id]
+                    is_open = continues
+            blocks = [waiting[at : at + size] for at in range(0, len(waiting) - size + 1, size)]
+            del waiting[: len(blocks) * size]
+            if blocks:
+                yield Tokens({"input_ids": blocks}, [False] * len(blocks))
+        if len(waiting) > 1:  # A lone token predicts nothing.
+            yield Tokens({"input_ids": [waiting]}, [False])
+
+
+class PromptResponse(CausalPreprocessor):
+    """Only the response and the end-of-text token after it are trained."""
+
+    def example(self, row: Row) -> tuple[str, str]:
+        return self.prompt_and_response(row)
+
+    def tokenise(self, batches: Iterable[list[tuple[str, str]]]) -> Iterator[Tokens]:
+        for pairs in batches:
+            prompts = self._prompt_ids([prompt for prompt, _ in pairs])
+            responses = self._ids([self.clip(response) for _, response in pairs])
+            end = self.tokenizer.eos_token_id
+            rows = [
+                ([*prompt, *response, end], [0] * len(prompt) + [1] * (len(response) + 1))
+                for prompt, response in zip(prompts, responses, strict=True)
+            ]
+            yield self._truncate(rows)

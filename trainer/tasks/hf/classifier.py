@@ -1,0 +1,112 @@
+"""A classifier's output layer: its loss, its metrics and its predictions."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.data.rows import Row
+from trainer.tasks.hf.loss import Batch, Loss
+from trainer.tasks.hf.preprocessor import Preprocessor
+from trainer.tasks.hf.tokens import as_rows, by_length, report_truncation
+from trainer.utils.batches import to_device
+from trainer.utils.console import log
+
+ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION = 64, 4096
+
+
+class ClassifierLoss(Loss):
+    """Cross-entropy over the classes, or the mean squared error if there are none."""
+
+    def __init__(self, classes: list[str] | None) -> None:
+        self.classes = classes
+        self.metric_names = ("accuracy", "f1", "mcc") if classes else ("pearson", "spearman")
+        self.default_monitor = f"val/{self.metric_names[0]}"
+
+    def __call__(self, model: Any, batch: Batch) -> Tensor:
+        return self._loss(_logits(model, batch), batch["labels"])
+
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.classes:
+            return nn.functional.cross_entropy(logits, labels)
+        return nn.functional.mse_loss(logits[:, 0], labels)
+
+    def evaluate(self, model: Any, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        logits, labels = _logits(model, batch), batch["labels"]
+        predicted = logits.argmax(-1) if self.classes else logits[:, 0]
+        return self._loss(logits, labels), {"predicted": predicted, "true": labels}
+
+    def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
+        score = class_metrics if self.classes else regression_metrics
+        return score(outputs["predicted"].cpu().numpy(), outputs["true"].cpu().numpy())
+
+
+@torch.no_grad()
+def predict(
+    model: Any, preprocessor: Preprocessor, rows: list[Row], classes: list[str] | None
+) -> list[dict[str, Any]]:
+    (tokens,) = preprocessor.tokenise([[preprocessor.example(row) for row in rows]])
+    report_truncation(sum(tokens.truncated), preprocessor.token_limit)
+    inputs = as_rows(tokens.columns)
+    lengths = [len(row["input_ids"]) for row in inputs]
+    answers: list[dict[str, Any]] = [{} for _ in rows]
+    for chosen in by_length(lengths, ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION):
+        batch = to_device(preprocessor.collate([inputs[index] for index in chosen]), model.device)
+        logits = _logits(model.eval(), batch).cpu()
+        scores, best = (logits.softmax(-1) if classes else logits).max(-1)
+        for index, score, number in zip(chosen, scores.numpy(), best.tolist(), strict=True):
+            label = {"label": classes[number]} if classes else {}
+            answers[index] = label | {"score": float(str(score))}  # It keeps float32's digits.
+    return answers
+
+
+def with_shared_classes(
+    model: Any, weights: dict[str, Tensor], before: list[str], now: list[str]
+) -> dict[str, Tensor]:
+    """Classes that both runs have keep their output weights; the others start afresh."""
+    weights = dict(weights)
+    old_index = {name: index for index, name in enumerate(before)}
+    shared = {index: old_index[name] for index, name in enumerate(now) if name in old_index}
+    last = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)][-1]
+    for key, fresh in model.get_submodule(last).state_dict(prefix=f"{last}.").items():
+        if key in weights:
+            old, weights[key] = weights[key], fresh.to("cpu", copy=True)
+            weights[key][list(shared)] = old[list(shared.values())]
+    log.info("init_from: the labels differ; %d of them keep their output weights", len(shared))
+    return weights
+
+
+def _logits(model: Any, batch: Batch) -> Tensor:
+    return model(**{k: v for k, v in batch.items() if k != "labels"}).logits.float()
+
+
+def class_metrics(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    """F1 is the plain mean over the classes that occur in the labels or the predictions."""
+    from sklearn.metrics import f1_score, matthews_corrcoef
+
+    with warnings.catch_warnings(action="ignore"):  # It warns of sets with one class, or with many.
+        return {
+            "accuracy": float(np.mean(predicted == true)),
+            "f1": float(f1_score(true, predicted, average="macro", zero_division=0)),
+            "mcc": float(matthews_corrcoef(true, predicted)),
+        }
+
+
+def regression_metrics(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    """A constant correlates with nothing, so it scores 0 where the formulas would divide by 0."""
+    from scipy.stats import pearsonr, spearmanr
+
+    predicted, true = predicted.astype(np.float64), true.astype(np.float64)
+    if not np.isfinite(predicted).all():
+        return {"pearson": math.nan, "spearman": math.nan}
+    if np.ptp(predicted) == 0 or np.ptp(true) == 0:
+        return {"pearson": 0.0, "spearman": 0.0}
+    with warnings.catch_warnings(action="ignore"):  # It warns of nearly constant predictions.
+        return {
+            "pearson": float(pearsonr(predicted, true).statistic),
+            "spearman": float(spearmanr(predicted, true).statistic),
+        }

@@ -1,0 +1,187 @@
+"""Loads the model that trains, with optional LoRA, and says what checkpoints keep of it."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import CheckpointError, ConfigError, DataError
+from trainer.tasks.hf.lora import Lora
+from trainer.tasks.hf.source import ModelSource, quiet
+
+
+@dataclass(eq=False)
+class ModelLoader:
+    """Call `load`, adapt the model to the task, and then call `make_trainable`."""
+
+    source: ModelSource
+    kind: str  # It ends the name of a transformers.AutoModelFor... class.
+    lora: Lora | None
+    gradient_checkpointing: bool
+
+    def __post_init__(self) -> None:
+        self.facts: dict[str, str] = {}
+        self._new_layers: list[str] = []
+        self._restored: dict[str, Any] = {}
+        self._files: dict[str, bytes] = {}
+
+    def load(self, config: Any, largest_id: int) -> Any:
+        """The transformers model in float32 and eval mode. It must know token `largest_id`."""
+        import transformers
+
+        auto = getattr(transformers, f"AutoModelFor{self.kind}")
+        if self._restored and not self.lora:  # The checkpoint has every weight.
+            model = self._without_weights(auto, config)
+        else:
+            model = self._with_weights(auto, config)
+        largest_id = max(largest_id, self.source.pad_id)
+        size = getattr(model.get_input_embeddings(), "num_embeddings", None)
+        if size and largest_id >= size:
+            raise DataError(
+                f"task.model: the tokenizer of {self.source.name} gives token {largest_id:,}, "
+                f"but the model knows only {size:,}. Save it with its own tokenizer, or after "
+                "resize_token_embeddings."
+            )
+        return model.eval()
+
+    def make_trainable(self, model: Any, trains_head: bool) -> nn.Module:
+        """Under LoRA, layers without pretrained weights train in full, and so may the head."""
+        if self.gradient_checkpointing:
+            with quiet():
+                _checkpoint_activations(model)
+        self._files = self._restored.get("files") or self.source.files(model)
+
+        revision = self.source.commit if self.lora or not self._restored else None
+        at = f" at revision {revision[:10]}" if revision else ""
+        self.facts = {"pretrained": f"{self.source.name}{at}, {type(model).__name__}"}
+        if self._new_layers:
+            self.facts["new layers"] = ", ".join(self._new_layers)
+        if self.lora:
+            head = _head_modules(model) if trains_head else []
+            whole = _outermost([*head, *self._new_layers])
+            model = self.lora.wrap(model, self.kind, whole, revision)
+            self.facts["LoRA"] = f"rank {self.lora.rank}, alpha {self.lora.alpha:g}"
+        return model.train()
+
+    def _with_weights(self, auto: Any, config: Any) -> Any:
+        if self._restored:
+            self.source.require(self._restored["base"])
+        location = self.source.location(weights=True)
+        with self.source.loading():
+            model, report = auto.from_pretrained(
+                **location,
+                config=config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        resized = sorted(key for key, *_ in report["mismatched_keys"])
+        new = sorted({*report["missing_keys"], *resized})
+        unfit = [key for key in resized if key.startswith(f"{model.base_model_prefix}.")]
+        if unfit or len(new) > len(model.state_dict()) / 2:
+            raise DataError(
+                f"task.model: the weights of {self.source.name} do not fit its config.json as a "
+                f"{type(model).__name__}: {(unfit or new)[0]} is missing or has another shape. "
+                "Save the model again with save_pretrained."
+            )
+        self._new_layers = list(dict.fromkeys(key.rpartition(".")[0] for key in new))
+        return model
+
+    def _without_weights(self, auto: Any, config: Any) -> Any:
+        from transformers import GenerationConfig
+
+        assert self.source.copy
+        with quiet():
+            model = auto.from_config(config, dtype=torch.float32)
+            if (self.source.copy / "generation_config.json").is_file():
+                model.generation_config = GenerationConfig.from_pretrained(self.source.copy)
+        return model
+
+    def fingerprint(self) -> dict[str, str]:
+        facts = {"tokenizer": self.source.vocabulary}
+        if not self.lora:
+            return facts
+        # Another alpha changes no shape, but rescales all that the adapters have learnt.
+        size = f"rank {self.lora.rank}, alpha {float(self.lora.alpha)}"
+        return {"LoRA base model": self.source.pin, "LoRA rank or alpha": size} | facts
+
+    def weights_to_save(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self.lora:
+            return state
+        # They are chosen by name, so that a tensor that optim.freeze holds still is saved too.
+        return {k: v for k, v in state.items() if ".lora_" in k or ".modules_to_save." in k}
+
+    def assets(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "files": self._files,
+            "vocabulary": self.source.vocabulary,
+            "lora": asdict(self.lora) if self.lora else None,
+            "base": self.source.pin if self.lora else None,
+        }
+
+    def restore(self, assets: dict[str, Any]) -> None:
+        if assets.get("kind") != self.kind:
+            raise CheckpointError(
+                "The checkpoint was trained with another task. Leave task as it was."
+            )
+        if assets["lora"] != (asdict(self.lora) if self.lora else None):
+            raise ConfigError(
+                "The task.lora settings of a trained run cannot change. Leave them out."
+            )
+        self._restored = assets
+        self.source.restore(assets["files"])
+
+    def check_can_inherit(self, assets: dict[str, Any]) -> None:
+        mine = self.assets()
+        if assets.get("vocabulary") != mine["vocabulary"]:
+            raise ConfigError(
+                f"init_from: that run has another tokenizer than {self.source.name}. Set "
+                "task.model to the model that it started from."
+            )
+        adapters = [{**(each["lora"] or {}), "dropout": None} for each in (assets, mine)]
+        if assets["kind"] != mine["kind"] or assets["base"] != mine["base"]:
+            difference = "task, use of LoRA or LoRA base"
+        elif adapters[0] != adapters[1]:
+            difference = "LoRA rank, alpha or targets"
+        else:
+            return
+        raise ConfigError(
+            f"init_from: that run differs from this one in its {difference}. Make a model of it "
+            "with `trainer export RUN FOLDER`, and start from that: task.model=FOLDER."
+        )
+
+    def export(self, model: Any, folder: Path, adapter: bool) -> None:
+        if adapter and not self.lora:
+            raise ConfigError("--adapter needs a run that was trained with task.lora.")
+        with quiet():
+            if adapter:
+                model.save_pretrained(folder, save_embedding_layers=False)
+                (folder / "README.md").unlink(missing_ok=True)  # It is peft's blank model card.
+            else:
+                (model.merge_and_unload() if self.lora else model).save_pretrained(folder)
+            self.source.tokenizer.save_pretrained(folder)
+
+
+def _checkpoint_activations(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise ConfigError(
+            f"{type(model).__name__} cannot recompute activations. "
+            "Remove task.gradient_checkpointing."
+        )
+    # The first name is from later versions of transformers.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False})  # Reentrant works with neither DDP nor frozen embeddings.
+
+
+def _head_modules(model: Any) -> list[str]:
+    children = [(name, each) for name, each in model.named_children() if list(each.parameters())]
+    return [name for name, module in children if module is not model.base_model]
+
+
+def _outermost(modules: list[str]) -> list[str]:
+    inside = tuple(f"{name}." for name in modules)
+    return [name for name in dict.fromkeys(modules) if not name.startswith(inside)]

@@ -1,0 +1,104 @@
+"""The base of the classes that turn rows of a file into tokens, and tokens into batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from trainer.data.cells import text_of
+from trainer.data.rows import Column, Row
+from trainer.errors import ConfigError
+from trainer.tasks.hf.source import ModelSource
+from trainer.tasks.hf.tokens import TokenRow, Tokens
+
+# Text beyond this is cut off before tokenising, where it would cost time and then be truncated.
+CHARACTERS_PER_TOKEN = 200
+
+# What `survey` found in the training rows. It is `None` while those rows themselves are prepared.
+TrainingFacts = Mapping[str, Any] | None
+
+
+@dataclass(eq=False)
+class Preprocessor(ABC):
+    """One form of data. A row becomes a checked example, then tokens, then part of a batch."""
+
+    default_max_length: ClassVar[int] = 512
+    reads_documents: ClassVar[bool] = False  # A plain text file is then one row, not one per line.
+    missing_column_advice: ClassVar[str] = ""
+
+    source: ModelSource
+    max_length: int | None
+    columns: list[Column]  # The inputs come first, and then the target if there is one.
+
+    @abstractmethod
+    def example(self, row: Row) -> Any:
+        """The checked content of a row, for `tokenise`."""
+
+    @abstractmethod
+    def tokenise(self, batches: Iterable[list[Any]]) -> Iterator[Tokens]:
+        """Takes all of a split's examples, a batch at a time, so that rows may be joined."""
+
+    @abstractmethod
+    def collate(self, rows: list[TokenRow]) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def check_model(self) -> None:
+        """Refuses a config or tokenizer that cannot take these rows, before any is read."""
+
+    def cache_key(self, training: TrainingFacts) -> Any:
+        """What the tokens depend on besides the class, files, columns, tokenizer and length."""
+        return None
+
+    def survey(self, rows: Iterator[Row], folder: Path, training: TrainingFacts) -> dict[str, Any]:
+        """Sees every row before any is tokenised, and returns facts to keep with them."""
+        return {}
+
+    @property
+    def input_columns(self) -> list[Column]:
+        """The columns that prediction needs."""
+        return self.columns[:-1] or self.columns
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.source.tokenizer
+
+    @cached_property
+    def token_limit(self) -> int:
+        limit = self.source.positions
+        if self.max_length is None:
+            return min(self.default_max_length, limit or self.default_max_length)
+        if limit and self.max_length > limit:
+            raise ConfigError(
+                f"task.max_length is {self.max_length}, but {self.source.name} takes at "
+                f"most {limit} tokens. Lower it."
+            )
+        return self.max_length
+
+    def text_at(self, row: Row, index: int) -> str:
+        return text_of(row.values[index], row, self.columns[index].name)
+
+    def clip(self, text: str, from_end: bool = False) -> str:
+        most = CHARACTERS_PER_TOKEN * self.token_limit
+        return text[-most:] if from_end else text[:most]
+
+    def encode(self, **texts: list[str]) -> tuple[dict[str, Any], list[bool]]:
+        """The tokenizer's columns for these arguments, and which rows it had to truncate."""
+
+        def call(rows: Sequence[int], max_length: int) -> Any:
+            given = {name: [self.clip(each[row]) for row in rows] for name, each in texts.items()}
+            return self.tokenizer(
+                **given, truncation=True, max_length=max_length, return_attention_mask=False
+            )
+
+        count, limit = len(next(iter(texts.values()))), self.token_limit
+        columns = dict(call(range(count), limit))
+        truncated = [False] * count
+        full = [row for row, ids in enumerate(columns["input_ids"]) if len(ids) >= limit]
+        longer = call(full, limit + 1)["input_ids"] if full else []
+        for row, ids in zip(full, longer, strict=True):
+            truncated[row] = len(ids) > limit
+        return columns, truncated

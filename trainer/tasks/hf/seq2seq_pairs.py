@@ -1,0 +1,59 @@
+"""Tokens for an encoder-decoder model: a prompt for the encoder, a response for the decoder."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from trainer.data.rows import Row
+from trainer.errors import ConfigError
+from trainer.tasks.hf.generation import PromptPreprocessor
+from trainer.tasks.hf.preprocessor import TrainingFacts
+from trainer.tasks.hf.tokens import IGNORED, TokenRow, Tokens, model_inputs, pad, report_truncation
+
+
+@dataclass(eq=False)
+class Seq2SeqPairs(PromptPreprocessor):
+    prefix: str
+
+    def check_model(self) -> None:
+        if not self.source.config.is_encoder_decoder:
+            raise ConfigError(
+                f"{self.source.name} is not an encoder-decoder model. Choose one such as "
+                "google-t5/t5-small, or use task=causal_lm with the same columns."
+            )
+        super().check_model()
+
+    def cache_key(self, training: TrainingFacts) -> Any:
+        return self.prefix
+
+    def example(self, row: Row) -> tuple[str, str]:
+        return self.prompt_and_response(row)
+
+    def tokenise(self, batches: Iterable[list[tuple[str, str]]]) -> Iterator[Tokens]:
+        end, limit = self.tokenizer.eos_token_id, self.token_limit
+        for pairs in batches:
+            prompts, cut_prompts = self._prompt_ids([prompt for prompt, _ in pairs])
+            encoded, cut_responses = self.encode(text_target=[response for _, response in pairs])
+            # Without a closing token the model would never learn to stop.
+            labels = [ids if end in ids else [*ids, end][:limit] for ids in encoded["input_ids"]]
+            truncated = [any(cut) for cut in zip(cut_prompts, cut_responses, strict=True)]
+            yield Tokens({"input_ids": prompts, "labels": labels}, truncated)
+
+    def collate(self, rows: list[TokenRow]) -> dict[str, Tensor]:
+        batch = model_inputs([row["input_ids"] for row in rows], self.source.pad_id)
+        labels = pad([row["labels"] for row in rows], IGNORED)
+        return batch | {
+            "labels": labels,
+            "positions": (labels != IGNORED).flatten().nonzero()[:, 0],
+        }
+
+    def prompts(self, rows: list[Row], new_tokens: int) -> list[list[int]]:
+        prompts, truncated = self._prompt_ids([self.text_at(row, 0) for row in rows])
+        report_truncation(sum(truncated), self.token_limit)
+        return prompts
+
+    def _prompt_ids(self, prompts: list[str]) -> tuple[list[list[int]], list[bool]]:
+        encoded, truncated = self.encode(text=[self.prefix + prompt for prompt in prompts])
+        return [ids or [self.tokenizer.eos_token_id] for ids in encoded["input_ids"]], truncated

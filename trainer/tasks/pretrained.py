@@ -1,0 +1,208 @@
+"""The base of the tasks that fine-tune a Hugging Face model.
+
+Composing a config imports a task's module, so the parts that need torch are imported where they
+are built.
+"""
+
+from __future__ import annotations
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from trainer.config.roles import Role
+from trainer.data.rows import Column, ColumnRequest, Row, RowSource, fold
+from trainer.errors import ConfigError
+from trainer.task import Sampling, Task
+from trainer.utils.validation import Count, Fraction, Positive
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from trainer.tasks.hf.loss import Loss
+    from trainer.tasks.hf.preprocessor import Preprocessor
+
+SHORTEST_MAX_LENGTH = 4
+DEFAULT_VAL_FRACTION = 0.1
+
+
+@dataclass(eq=False)
+class PretrainedTask(Task):
+    """Joins a preprocessor, a model loader and a loss, none of which knows the task."""
+
+    per_task_key: ClassVar[str] = "pretrained"
+    model_kind: ClassVar[str]  # It ends the name of a transformers.AutoModelFor... class.
+    trains_head: ClassVar[bool] = False  # Under LoRA, the model's head then trains in full.
+
+    model: Annotated[str, Role.PATH, Role.BASE_MODEL]
+    train: Annotated[str | list[str], Role.PATH, Role.LABELLED_DATA]
+    val: Annotated[str | list[str] | None, Role.PATH, Role.LABELLED_DATA] = None
+    val_fraction: Annotated[Fraction | None, Role.LABELLED_DATA] = None
+    _: KW_ONLY
+    columns: Annotated[list[str] | None, Role.NAME] = None
+    max_length: Count | None = None
+    revision: Annotated[str | None, Role.BASE_MODEL] = None
+    lora: Annotated[Count | None, Role.PICKS_DEFAULTS] = None
+    lora_alpha: Positive | None = None
+    lora_dropout: Annotated[Fraction | None, Role.TRAINING_ONLY] = None
+    lora_targets: str | list[str] | None = None
+    gradient_checkpointing: Annotated[bool, Role.TRAINING_ONLY] = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        from trainer.tasks.hf.dataset import Splits
+        from trainer.tasks.hf.lora import Lora
+        from trainer.tasks.hf.model import ModelLoader
+        from trainer.tasks.hf.source import ModelSource
+
+        if not self.model.strip():
+            raise ConfigError("task.model is empty. Give a Hugging Face name or a folder.")
+        if self.val is not None and self.val_fraction is not None:
+            raise ConfigError("task.val_fraction has no effect with task.val. Remove one of them.")
+        if self.max_length is not None and self.max_length < SHORTEST_MAX_LENGTH:
+            raise ConfigError(f"task.max_length must be at least {SHORTEST_MAX_LENGTH}.")
+        self.model_source = source = ModelSource(self.model, self.revision)
+        _check_columns(self.preprocessor.columns, self.columns)
+        lora = Lora.of(self.lora, self.lora_alpha, self.lora_dropout, self.lora_targets)
+        self.model_loader = ModelLoader(source, self.model_kind, lora, self.gradient_checkpointing)
+        part = DEFAULT_VAL_FRACTION if self.val_fraction is None else self.val_fraction
+        self.splits = Splits(self.preprocessor, self.columns, self.train, self.val, part, self.seed)
+        self._restored: dict[str, Any] = {}
+
+    # What a subclass supplies. The two parts are cached properties there.
+
+    @property
+    @abstractmethod
+    def preprocessor(self) -> Preprocessor: ...
+
+    @property
+    @abstractmethod
+    def objective(self) -> Loss: ...
+
+    @abstractmethod
+    def predict_rows(self, model: Any, rows: list[Row], sampling: Sampling) -> list[dict[str, Any]]:
+        """Fields for each row, whose values are those of the preprocessor's `input_columns`."""
+
+    def adapt_config(self, config: Any) -> None:
+        """Changes the model's config before the weights are loaded."""
+
+    def adapt_model(self, model: Any) -> None:
+        """Changes the loaded transformers model, in eval mode and before LoRA."""
+
+    # Training
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.model_source.tokenizer
+
+    def build_model(self) -> nn.Module:
+        from trainer.tasks.hf.source import quiet
+
+        self.preprocessor.check_model()
+        self.adapt_config(config := copy.deepcopy(self.model_source.config))
+        model = self.model_loader.load(config, self.splits.largest_id())
+        with quiet():
+            self.adapt_model(model)
+        return self.model_loader.make_trainable(model, self.trains_head)
+
+    def dataset(self, split: str) -> Any:
+        return self.splits.rows(split)
+
+    def lengths(self, split: str) -> Any:
+        rows = self.dataset(split)
+        return None if rows is None else rows.lengths
+
+    def collate(self, rows: list[Any]) -> dict[str, Tensor]:
+        return self.preprocessor.collate(rows)
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        return self.objective(model, batch)
+
+    def weight(self, batch: Any) -> float:
+        return self.objective.weight(batch)
+
+    def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
+        return self.objective.metrics(loss, outputs)
+
+    def metric_names(self) -> Sequence[str]:
+        return self.objective.metric_names
+
+    def default_monitor(self) -> str:
+        return self.objective.default_monitor
+
+    def describe(self) -> dict[str, str]:
+        return self.model_loader.facts | self.splits.describe() | self.objective.describe()
+
+    # Checkpoints
+
+    def fingerprint(self) -> dict[str, str]:
+        return self.model_loader.fingerprint() | self.splits.fingerprint()
+
+    def weights_to_save(self, model: Any) -> dict[str, Tensor]:
+        return self.model_loader.weights_to_save(super().weights_to_save(model))
+
+    def assets(self) -> dict[str, Any]:
+        return self._restored or self.model_loader.assets() | {"held_out": self.splits.held_out}
+
+    def restore(self, assets: dict[str, Any]) -> None:
+        self.model_loader.restore(assets)
+        self.splits.restore(assets)
+        self._restored = assets
+
+    def inherit(
+        self, model: Any, weights: dict[str, Tensor], assets: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        self.model_loader.check_can_inherit(assets)
+        return weights
+
+    # After training
+
+    def predict_text(self, model: Any, text: str, sampling: Sampling) -> str | dict[str, Any]:
+        reads_pairs = len(self.preprocessor.input_columns) == 2
+        texts = text.split("\t") if reads_pairs else [text]
+        if reads_pairs and len(texts) != 2:
+            raise ConfigError(
+                "This run reads pairs of texts. Put one tab between the two in --prompt, or give "
+                "a file with --input."
+            )
+        (answer,) = self.predict_rows(model, [Row(RowSource("--prompt"), 1, texts, {})], sampling)
+        return answer["text"] if answer.keys() == {"text"} else answer
+
+    def predict_file(self, model: Any, path: str, sampling: Sampling) -> Iterator[dict[str, Any]]:
+        from trainer.tasks.hf.dataset import rows_to_predict
+
+        request = ColumnRequest(self.preprocessor.input_columns, self.columns, other_columns=True)
+        for rows in rows_to_predict(path, request):
+            yield from map(_with_answer, rows, self.predict_rows(model, rows, sampling))
+
+    def export(self, model: Any, folder: Path, adapter: bool) -> None:
+        self.model_loader.export(model, folder, adapter)
+
+
+def _check_columns(read: Sequence[Column], header: list[str] | None) -> None:
+    for number, (name, setting) in enumerate(read):
+        if not name.strip():
+            raise ConfigError(f"{setting} is empty. Give the name of a column.")
+        for earlier in read[:number]:
+            if earlier.name == name:
+                raise ConfigError(f"{earlier.setting} and {setting} both name the column {name!r}.")
+        if header is not None and fold(name) not in map(fold, header):
+            raise ConfigError(
+                f"{setting} is {name!r}, which is not among task.columns ({', '.join(header)}). "
+                f"Name every column of the file in order, and set {setting} to one of them. "
+                "For a file that has a header, set task.columns=null."
+            )
+
+
+def _with_answer(row: Row, answer: dict[str, Any]) -> dict[str, Any]:
+    """The row's own cells, which are never overwritten, and then the prediction."""
+    cells = dict(row.cells)
+    for field, value in answer.items():
+        name, number = f"predicted_{field}", 1
+        while name in cells:
+            name = f"predicted_{field}_{(number := number + 1)}"
+        cells[name] = value
+    return cells
