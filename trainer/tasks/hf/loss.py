@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.utils.batches import count_rows
+
 Batch = dict[str, Tensor]
 
 
@@ -19,7 +21,7 @@ class Loss(ABC):
     def __call__(self, model: Any, batch: Batch) -> Tensor: ...
 
     def weight(self, batch: Batch) -> float:
-        return len(next(iter(batch.values())))
+        return count_rows(batch)
 
     def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
         return {}
