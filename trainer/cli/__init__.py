@@ -1,4 +1,4 @@
-"""The command line: picks the command, and turns its ending into an exit status.
+"""The command line: runs the command that was asked for, and gives its exit status.
 
 Nothing heavy is imported here, so that --help and a misspelt key answer at once.
 """
@@ -7,8 +7,9 @@ import os
 import signal
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainer.cli.parsers import parse
 from trainer.errors import TrainerError, TrainingFailed
@@ -22,9 +23,9 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         console.show_cursor()
         show("Interrupted. The checkpoints that were complete are whole.")
-        os._exit(128 + signal.SIGINT)  # at once, without waiting for a write or a worker
-    except BrokenPipeError:  # such as `trainer list | head`
-        os._exit(128 + 13)
+        os._exit(128 + signal.SIGINT)  # Unlike sys.exit, this waits for no write or worker.
+    except BrokenPipeError:  # The reader has left, as in `trainer list | head`.
+        os._exit(128 + 13)  # 13 is SIGPIPE, which Windows does not name.
     sys.exit(status)
 
 
@@ -33,9 +34,60 @@ def execute(argv: Sequence[str]) -> int:
     started = time.time()
     try:
         with messages(quiet=os.environ.get("RANK", "0") != "0"):
-            arguments = parse(argv)
-            arguments.started = started
-            return int(arguments.command(arguments) or 0)
+            return _dispatch(parse(argv), started)
     except (TrainerError, TrainingFailed) as error:
         show(f"Error: {error}", "red")
         return 2 if isinstance(error, TrainerError) else 1
+
+
+def _dispatch(given: Namespace, started: float) -> int:
+    """Imports the command's module, and calls it."""
+    match given.command:
+        case "" if given.shell_completion:
+            from trainer.cli.completion import shell_completion
+
+            shell_completion(given.overrides)
+        case "":
+            from trainer.cli.train import train
+
+            return train(given, started)
+        case "list":
+            from trainer.cli.list_names import list_names
+
+            list_names(given.group, given.config_dir)
+        case "plan":
+            request = _read_request(given)
+            from trainer.cli.plan import plan
+
+            plan(request, given.plot, given.json)
+        case "find-lr":
+            request = _read_request(given)
+            from trainer.cli.find_lr import find_lr
+
+            find_lr(request, given.rates, given.plot)
+        case "compare":
+            from trainer.cli.compare.command import compare
+
+            compare(given.places, given.metric, given.mode, given.plot, given.csv)
+        case "eval":
+            from trainer.cli.trained import evaluate
+
+            evaluate(given.run, given.checkpoint, given.overrides)
+        case "predict":
+            from trainer.cli.trained import predict
+            from trainer.task import Sampling
+
+            files, sampling = (given.input, given.output), Sampling(**given.sampling)
+            predict(given.run, given.checkpoint, given.overrides, given.prompt, files, sampling)
+        case "export":
+            from trainer.cli.trained import export
+
+            export(given.run, given.checkpoint, given.overrides, given.out, given.adapter)
+    return 0
+
+
+def _read_request(given: Namespace) -> Any:
+    """Composes the config, so that a misspelt key is refused before a command imports torch."""
+    from trainer.runs.request import RunRequest
+
+    return RunRequest.read(given.overrides, given.config_dir)

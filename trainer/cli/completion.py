@@ -7,28 +7,29 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
+from typing import Any
 
-from hydra._internal.hydra import Hydra
 from hydra.core.object_type import ObjectType
 
 from trainer.cli.parsers import COMMANDS, parser_for
 from trainer.config.compose import compose_values
 from trainer.config.files import ConfigFiles
-from trainer.config.schema import flatten
+from trainer.config.hydra_adapter import completion_plugins
+from trainer.config.roles import Role, TaskDeclaration
+from trainer.config.schema import flatten, keys_with
 from trainer.config.sweeps import SweepWords
 from trainer.errors import ConfigError, TrainerError
 from trainer.utils.console import messages
+from trainer.utils.files import user_path
 
 _TAKE_NO_SETTINGS = ("list", "compare")
-_PATHS = ("run_dir", "resume", "init_from", "task.train", "task.val", "task.model")
-# bash expands each candidate, and would run the $(...) in a file's name.
+# Other candidates are left out, because bash would run the $(...) in a file's name.
 _PLAIN = re.compile(r"[\w./=+,@~-]+")
 
 
 def shell_completion(words: Sequence[str]) -> None:
     action, _, shell = words[0].partition("=") if len(words) == 1 else ("", "", "")
-    plugins = Hydra.get_shell_to_plugin_map(ConfigFiles().loader)
+    plugins = completion_plugins()
     if action not in ("install", "uninstall", "query") or shell not in plugins:
         raise ConfigError(
             f"-sc takes install=SHELL or uninstall=SHELL, for {', '.join(sorted(plugins))}. "
@@ -52,10 +53,10 @@ def candidates(line: str) -> list[str]:
     """What the last word of a command line may become."""
     try:
         _, *earlier, last = shlex.split(line + "\0")
-    except ValueError:  # inside quotes, or still in the program's name
+    except ValueError:  # The cursor is inside quotes, or still in the program's name.
         return []
     word, found = last.removesuffix("\0"), set()
-    with suppress(TrainerError, OSError):  # half a command may well be a wrong one
+    with suppress(TrainerError, OSError):  # Half a command may well be a wrong one.
         for each in _all_candidates(earlier, word):
             found.add(each)
     return sorted(each for each in found if each.startswith(word) and _PLAIN.fullmatch(each))
@@ -74,7 +75,7 @@ def _all_candidates(earlier: list[str], word: str) -> Iterator[str]:
         yield from ("optim", "sched", "task")
     needs_run = command in ("eval", "predict", "export") and len(earlier) == 1
     if command in _TAKE_NO_SETTINGS or needs_run:
-        return  # the shell goes on to complete file names
+        return  # The shell goes on to complete file names.
     if not earlier:
         yield from COMMANDS
 
@@ -86,8 +87,8 @@ def _all_candidates(earlier: list[str], word: str) -> Iterator[str]:
         sign = key[: len(key) - len(key.lstrip("+~"))]
         yield from (sign + each for each in _keys(key.lstrip("+~"), settings, folders))
         return
-    done, comma, text = text.rpartition(",")  # in a sweep, each value completes by itself
-    values = _values(key.lstrip("+"), text, ConfigFiles(folders))
+    done, comma, text = text.rpartition(",")  # In a sweep, each value completes by itself.
+    values = _values(key.lstrip("+"), text, settings, folders)
     yield from (f"{key}={done}{comma}{value}" for value in values)
 
 
@@ -101,22 +102,30 @@ def _keys(start: str, settings: list[str], folders: list[str]) -> Iterator[str]:
             f"{parent}{group}=" for group in groups if group not in ("hydra", "__pycache__")
         )
     sweep = SweepWords.read(settings, folders)
-    first = {key: next(iter(axis.values)) for key, axis in sweep.axes.items()}
-    values = compose_values(sweep.words_at(first), folders, resolved=False)
-    if start.startswith("hydra."):
-        values = {"hydra": sweep.hydra_values()}
+    values = {"hydra": sweep.hydra_values()} if start.startswith("hydra.") else _first_job(sweep)
     for key in flatten(values):
         rest, dot, _ = key[len(start) :].partition(".")
         yield key[: len(start)] + rest + (dot or "=")
 
 
-def _values(key: str, start: str, files: ConfigFiles) -> Iterator[str]:
+def _values(key: str, start: str, settings: list[str], folders: list[str]) -> Iterator[str]:
+    files = ConfigFiles(folders)
     if files.is_group(key):
         yield from files.options(key)
     if key == "resume":
         yield "auto"
-    if key in _PATHS:
+    path_keys = keys_with(Role.NAME | Role.PATH)
+    if key.startswith("task."):
+        task = TaskDeclaration.of_section(_first_job(SweepWords.read(settings, folders))["task"])
+        path_keys = [f"task.{name}" for name in task.having(Role.PATH)]
+    if key in path_keys:
         folder = start[: start.rfind("/") + 1]
-        for path in Path(folder).expanduser().iterdir():
+        for path in user_path(folder).iterdir():
             if not path.name.startswith(".") or start[len(folder) :].startswith("."):
-                yield folder + path.name + "/" * path.is_dir()
+                yield f"{folder}{path.name}/" if path.is_dir() else folder + path.name
+
+
+def _first_job(sweep: SweepWords) -> dict[str, Any]:
+    """The config of the words typed so far. Of several values for a key, it takes the first."""
+    first = {key: next(iter(axis.values)) for key, axis in sweep.axes.items()}
+    return compose_values(sweep.words_at(first), sweep.config_dirs, resolved=False)

@@ -9,6 +9,7 @@ from trainer.config.files import ConfigFiles
 from trainer.errors import ConfigError
 from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS, Entry
 from trainer.schedulers.build import resolve_scheduler
+from trainer.utils.formatting import shown
 from trainer.utils.instantiate import allow_local_imports
 from trainer.utils.validation import parameters_of
 
@@ -24,9 +25,9 @@ def list_names(group: str | None, config_dirs: Sequence[str]) -> None:
         seen = set()
         for entry in REGISTRIES[name].entries():
             # A name that an earlier source has too needs its own source in front.
-            shown = f"{entry.source}:{entry.name}" if entry.name in seen else entry.name
+            label = f"{entry.source}:{entry.name}" if entry.name in seen else entry.name
             seen.add(entry.name)
-            _print(f"{shown} ({entry.source})", indent=2)
+            _print(f"{label} ({entry.source})", indent=2)
             _print(_arguments(entry, name) or "no arguments", indent=6)
         for alias, meant in REGISTRIES[name].aliases.items():
             _print(f"{alias} = {meant}", indent=2)
@@ -43,18 +44,9 @@ def _arguments(entry: Entry, group: str) -> str:
         except ConfigError as refusal:
             return str(refusal)
     return " ".join(
-        name if each.default is inspect.Parameter.empty else f"{name}={_shown(each.default)}"
+        name if each.default is inspect.Parameter.empty else f"{name}={shown(each.default)}"
         for name, each in parameters_of(entry.target).items()
         if name not in ("params", "optimizer")
-    )
-
-
-def _shown(value: object) -> str:
-    """A default as it would be typed on the command line."""
-    if isinstance(value, tuple | list):
-        return f"[{','.join(map(_shown, value))}]"
-    return (
-        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
     )
 
 

@@ -1,4 +1,4 @@
-"""Each command's arguments and help. A command's own module is imported only when it runs."""
+"""Each command's arguments and help, and the checks that need only the arguments."""
 
 import argparse
 import importlib.metadata
@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 from trainer.errors import ConfigError, did_you_mean
 from trainer.utils.files import user_path
-from trainer.utils.memory import collected_rarely
 from trainer.utils.validation import Count, NotNegative, Positive, coerce
 
 ABOUT = """\
@@ -33,7 +32,7 @@ common keys (--cfg job shows them all):
 """
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     def __init__(self, name: str, description: str) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         program = f"trainer {name}".strip()
@@ -63,7 +62,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_plot(self, what: str) -> None:
         about = f"draw {what} in a .png, .svg or .pdf file"
-        self.add_argument("--plot", type=_picture, metavar="FILE", help=about)
+        self.add_argument("--plot", type=_picture_path, metavar="FILE", help=about)
 
     def add_run(self) -> None:
         self.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
@@ -72,41 +71,46 @@ class Parser(argparse.ArgumentParser):
         )
 
 
-def _path(text: str) -> Path:
-    return user_path(text)
-
-
-def _picture(text: str) -> Path:
-    """Checked here, before the work that it is to show."""
-    path = _path(text)
+def _picture_path(text: str) -> Path:
+    """Refuses a wrong name now, and not after the work that the picture is to show."""
+    path = user_path(text)
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
         raise argparse.ArgumentTypeError(f"{text} must name a .png, .svg or .pdf file")
     return path
 
 
 def parse(argv: Sequence[str]) -> Namespace:
-    """The arguments, with the function that carries them out as `command`."""
+    """The arguments, with the command's name as `command`. That of training is empty."""
     name = argv[0] if argv and argv[0] in COMMANDS else ""
     if argv and not name and argv[0].replace("-", "_").isidentifier() and argv[0][0] != "-":
         raise ConfigError(
             f"{argv[0]!r} is not a command.{did_you_mean(argv[0], COMMANDS)} "
             f"To train, give only KEY=VALUE settings. The commands: {', '.join(COMMANDS)}."
         )
-    return parser_for(name).parse_intermixed_args(argv[1:] if name else argv)
+    parser = parser_for(name)
+    given = parser.parse_intermixed_args(argv[1:] if name else argv, Namespace(command=name))
+    if not name and given.package and not given.cfg:
+        parser.error("--package goes with --cfg")
+    if name == "find-lr":
+        given.rates = _rates_to_try(parser, given)
+    if name == "predict":
+        if (given.prompt is None) == (given.input is None):
+            parser.error("give either --prompt TEXT or --input FILE")
+        if given.output and not given.input:
+            parser.error("--output goes with --input")
+        given.sampling = _sampling(given)
+    return given
 
 
-def parser_for(name: str) -> Parser:
+def parser_for(name: str) -> CommandParser:
     """The parser of a command, or for the empty name that of training."""
     about, declare = COMMANDS[name] if name else (ABOUT, _train)
-    parser = Parser(name, about if not name else f"{about[0].upper()}{about[1:]}.")
-    parser.set_defaults(command=declare(parser))
+    parser = CommandParser(name, about if not name else f"{about[0].upper()}{about[1:]}.")
+    declare(parser)
     return parser
 
 
-Command = Callable[[Namespace], int | None]
-
-
-def _train(parser: Parser) -> Command:
+def _train(parser: CommandParser) -> None:
     parser.usage = "trainer [COMMAND] [KEY=VALUE ...] [options]"
     parser.add_overrides("optim=radam or train.steps=100")
     parser.add_argument(
@@ -116,7 +120,8 @@ def _train(parser: Parser) -> Command:
         "-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and exit"
     )
     parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg, only this section")
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
+    # Hydra users type --resolve, and here the printed config is always resolved.
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     about = f"print how Hydra composes: {', '.join(topics)}"
     parser.add_argument(
@@ -127,73 +132,21 @@ def _train(parser: Parser) -> Command:
     version = importlib.metadata.version("steady-trainer")
     parser.add_argument("--version", action="version", version=f"steady-trainer {version}")
     commands = "".join(f"  {name:9}{about}\n" for name, (about, _) in COMMANDS.items())
-    parser.epilog = f"commands (each has its own --help):\n{commands}\n{_groups()}\n{KEYS}"
-
-    def command(given: Namespace) -> int:
-        words, config_dirs = given.overrides, given.config_dir
-        if given.package and not given.cfg:
-            parser.error("--package goes with --cfg")
-        if given.shell_completion:
-            from trainer.cli.completion import shell_completion
-
-            shell_completion(words)
-            return 0
-        from trainer.config.sweeps import asks_for_sweep
-
-        is_sweep = given.multirun or asks_for_sweep(words, config_dirs)
-        if given.cfg or given.info:
-            from trainer.cli.show_config import show_config, show_info
-
-            if given.cfg:
-                show_config(given.cfg, given.package, words, config_dirs, is_sweep)
-            if given.info:
-                show_info(given.info, words, config_dirs)
-            return 0
-        if is_sweep:
-            from trainer.cli.sweep.command import sweep
-
-            return sweep(words, config_dirs)
-        from trainer.runs.request import RunRequest
-
-        request = RunRequest.read(words, config_dirs)
-        with collected_rarely():
-            from trainer.runs.launch import launch
-
-        signal = launch(request, given.started).signal
-        return 128 + signal if signal else 0
-
-    return command
+    parser.epilog = f"commands (each has its own --help):\n{commands}\n{_groups_help()}\n{KEYS}"
 
 
-def _list(parser: Parser) -> Command:
+def _list(parser: CommandParser) -> None:
     parser.add_argument("group", nargs="?", choices=["optim", "sched", "task"])
     parser.add_config_dir()
 
-    def command(given: Namespace) -> None:
-        from trainer.cli.list_names import list_names
 
-        list_names(given.group, given.config_dir)
-
-    return command
-
-
-def _plan(parser: Parser) -> Command:
+def _plan(parser: CommandParser) -> None:
     parser.add_overrides("sched=cosine_warmup, or resume=RUN with a change")
     parser.add_plot("the lr curve")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
-    def command(given: Namespace) -> None:
-        from trainer.runs.request import RunRequest
 
-        request = RunRequest.read(given.overrides, given.config_dir)
-        from trainer.cli.plan import plan
-
-        plan(request, given.plot, given.json)
-
-    return command
-
-
-def _find_lr(parser: Parser) -> Command:
+def _find_lr(parser: CommandParser) -> None:
     parser.add_overrides("those of the run that you mean to train")
     parser.add_plot("the loss against the rate")
     for flag, default, about in (
@@ -204,54 +157,32 @@ def _find_lr(parser: Parser) -> Command:
         about = f"{about} (default {default:g})"
         parser.add_argument(flag, type=float, default=default, metavar="N", help=about)
 
-    def command(given: Namespace) -> None:
-        low = coerce(given.min_lr, Positive, "--min-lr")
-        high = coerce(given.max_lr, Positive, "--max-lr")
-        steps = coerce(given.steps, Count, "--steps")
-        if low >= high:
-            parser.error("--min-lr must be less than --max-lr")
-        if not 10 <= steps <= 100_000:
-            parser.error("--steps must be from 10 to 100,000")
-        from trainer.runs.request import RunRequest
 
-        request = RunRequest.read(given.overrides, given.config_dir)
-        from trainer.cli.find_lr import find_lr
-
-        find_lr(
-            request, [low * (high / low) ** (n / (steps - 1)) for n in range(steps)], given.plot
-        )
-
-    return command
+def _rates_to_try(parser: CommandParser, given: Namespace) -> list[float]:
+    low = coerce(given.min_lr, Positive, "--min-lr")
+    high = coerce(given.max_lr, Positive, "--max-lr")
+    steps = coerce(given.steps, Count, "--steps")
+    if low >= high:
+        parser.error("--min-lr must be less than --max-lr")
+    if not 10 <= steps <= 100_000:
+        parser.error("--steps must be from 10 to 100,000")
+    return [low * (high / low) ** (n / (steps - 1)) for n in range(steps)]
 
 
-def _compare(parser: Parser) -> Command:
+def _compare(parser: CommandParser) -> None:
     parser.add_argument("places", nargs="+", metavar="RUN_OR_SWEEP", help="searched for runs")
     parser.add_argument("--metric", metavar="NAME", help="rank by this, not the monitored metric")
     parser.add_argument("--mode", choices=["min", "max"], help="which end of the metric is best")
     parser.add_plot("the runs' curves")
-    parser.add_argument("--csv", type=_path, metavar="FILE", help="write one row per run")
-
-    def command(given: Namespace) -> None:
-        from trainer.cli.compare.command import compare
-
-        compare(given.places, given.metric, given.mode, given.plot, given.csv)
-
-    return command
+    parser.add_argument("--csv", type=user_path, metavar="FILE", help="write one row per run")
 
 
-def _eval(parser: Parser) -> Command:
+def _eval(parser: CommandParser) -> None:
     parser.add_run()
     parser.add_overrides("task.val=test.csv", config_dir=False)
 
-    def command(given: Namespace) -> None:
-        from trainer.cli.trained import evaluate
 
-        evaluate(given.run, given.checkpoint, given.overrides)
-
-    return command
-
-
-def _predict(parser: Parser) -> Command:
+def _predict(parser: CommandParser) -> None:
     parser.add_run()
     parser.add_overrides("seed=1 or task.text=review", config_dir=False)
     parser.add_argument("--prompt", metavar="TEXT", help="one text to continue or to classify")
@@ -263,47 +194,24 @@ def _predict(parser: Parser) -> Command:
     )
     parser.add_argument("--top-k", type=float, metavar="K", help="sample from the K likeliest")
 
-    def command(given: Namespace) -> None:
-        if (given.prompt is None) == (given.input is None):
-            parser.error("give either --prompt TEXT or --input FILE")
-        if given.output and not given.input:
-            parser.error("--output goes with --input")
-        types: dict[str, Any] = {
-            "max_new_tokens": Count,
-            "temperature": NotNegative,
-            "top_k": Count,
-        }
-        sampling = {
-            key: coerce(value, kind, "--" + key.replace("_", "-"))
-            for key, kind in types.items()
-            if (value := getattr(given, key)) is not None
-        }
-        from trainer.cli.trained import predict
-        from trainer.task import Sampling
 
-        files = given.input, given.output
-        predict(
-            given.run, given.checkpoint, given.overrides, given.prompt, files, Sampling(**sampling)
-        )
-
-    return command
+def _sampling(given: Namespace) -> dict[str, Any]:
+    kinds: dict[str, Any] = {"max_new_tokens": Count, "temperature": NotNegative, "top_k": Count}
+    return {
+        key: coerce(value, kind, "--" + key.replace("_", "-"))
+        for key, kind in kinds.items()
+        if (value := getattr(given, key)) is not None
+    }
 
 
-def _export(parser: Parser) -> Command:
+def _export(parser: CommandParser) -> None:
     parser.add_run()
     parser.add_argument("out", metavar="OUT", help="a new folder")
     parser.add_overrides("task.model=MOVED_BASE_MODEL", config_dir=False)
     parser.add_argument("--adapter", action="store_true", help="keep LoRA weights unmerged")
 
-    def command(given: Namespace) -> None:
-        from trainer.cli.trained import export
 
-        export(given.run, given.checkpoint, given.overrides, given.out, given.adapter)
-
-    return command
-
-
-def _groups() -> str:
+def _groups_help() -> str:
     lines = ["groups, as GROUP=OPTION:"]
     for group in ("task", "optim", "sched", "amp", "parallel", "accum", "experiment"):
         folder = files("trainer.conf") / group
@@ -315,7 +223,7 @@ def _groups() -> str:
     return "\n".join(lines) + "\n"
 
 
-COMMANDS: dict[str, tuple[str, Callable[[Parser], Command]]] = {
+COMMANDS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
     "list": ("show every optimizer, scheduler and task, with its arguments", _list),
     "plan": ("show what a run would do, without training", _plan),
     "find-lr": ("try a range of learning rates, and suggest one", _find_lr),

@@ -16,7 +16,7 @@ from trainer.utils.formatting import visible
 CHART_ROWS = 8
 
 _STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # or $a$ in a user's path would become a formula
+    "text.parse_math": False,  # Otherwise $a$ in a user's path would become a formula.
     "text.usetex": False,
     "axes.formatter.use_mathtext": False,
     "axes.formatter.useoffset": False,
@@ -52,7 +52,7 @@ def label(text: str, longest: int = 110) -> str:
     """A user's text in a form that matplotlib draws as it is."""
     text = visible(text).encode(errors="backslashreplace").decode()
     text = text if len(text) <= longest else f"{text[: longest // 2]}…{text[-longest // 2 :]}"
-    return re.sub("^_", " _", text)  # a legend leaves out what starts with an underscore
+    return re.sub("^_", " _", text)  # A legend leaves out what starts with an underscore.
 
 
 def whole_steps(axes: Any) -> None:

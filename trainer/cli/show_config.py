@@ -11,7 +11,7 @@ from trainer.config.hydra_adapter import hydra_for, with_values
 from trainer.config.sweeps import SweepWords
 from trainer.errors import ConfigError, did_you_mean
 from trainer.runs.request import RunRequest, as_yaml
-from trainer.utils.console import print_result
+from trainer.utils.console import logger_set_to, print_result
 
 
 def show_config(
@@ -34,17 +34,13 @@ def show_info(topic: str, given: Sequence[str], config_dirs: Sequence[str]) -> N
     """For a sweep, the config shown is its first job's."""
     words = SweepWords.read(given, config_dirs)
     config = with_values(words.hydra, checked_configs(words, most=1)[0][1])
-    root = logging.getLogger()  # Hydra prints through it
-    handlers, level = list(root.handlers), root.level
-    try:
+    root = logging.getLogger()  # Hydra prints through the root logger, and changes it to do so.
+    with logger_set_to(root, root.level, root.handlers):
         hydra_for(words, config).show_info(topic, "config", words.composing)
-    finally:
-        root.handlers = handlers
-        root.setLevel(level)
 
 
 def _print(values: Any, package: str | None, heading: str = "") -> None:
-    is_hydras = "hydra" in values and (package or "").partition(".")[0] in ("hydra", "")
+    has_hydra_keys = "hydra" in values and (package or "").partition(".")[0] in ("hydra", "")
     for key in package.split(".") if package and package != "_global_" else ():
         if not isinstance(values, dict) or key not in values:
             hint = did_you_mean(key, values if isinstance(values, dict) else ())
@@ -52,7 +48,7 @@ def _print(values: Any, package: str | None, heading: str = "") -> None:
         values = values[key]
     if not isinstance(values, dict):
         text = as_yaml({str(package).rpartition(".")[2]: values})
-    elif is_hydras:  # whose interpolations can be resolved only inside a job
+    elif has_hydra_keys:  # Hydra's own interpolations can be resolved only inside a job.
         text = OmegaConf.to_yaml(values)
     else:
         text = as_yaml(values)

@@ -49,3 +49,8 @@ def with_values(config: DictConfig, values: Mapping[str, Any]) -> DictConfig:
             del config[key]
         config.update(escape(dict(values)))
     return config
+
+
+def completion_plugins() -> Mapping[str, list[Any]]:
+    """Hydra's plugins for tab completion, by the name of their shell."""
+    return Hydra.get_shell_to_plugin_map(ConfigFiles().loader)

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -25,7 +25,7 @@ class _Stderr(Console):
     def _check_buffer(self) -> None:
         try:
             super()._check_buffer()
-        except OSError:  # the terminal has hung up
+        except OSError:  # The terminal has hung up.
             self.on_broken_pipe()
 
 
@@ -75,9 +75,10 @@ class Messages(logging.Handler):
         self._unwritten.clear()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.INFO:
-            warning = record.levelno == logging.WARNING
-            show("Warning: " * warning + record.getMessage(), "yellow" if warning else None)
+        if record.levelno == logging.WARNING:
+            show(f"Warning: {record.getMessage()}", "yellow")
+        elif record.levelno >= logging.INFO:
+            show(record.getMessage())
         self._unwritten.append(self.format(record) + "\n")
         if self._file:
             lines, self._unwritten = self._unwritten, []
@@ -87,30 +88,34 @@ class Messages(logging.Handler):
 
 @contextmanager
 def messages(quiet: bool = False) -> Iterator[Messages]:
-    """Shows the log while a command runs. All but the main process of a run are `quiet`."""
-    earlier = log.handlers, log.level, log.propagate
-    shown = next((each for each in log.handlers if isinstance(each, Messages)), None)
+    """Shows the log while a command runs. Every rank but 0 is `quiet`."""
+    outer = next((each for each in log.handlers if isinstance(each, Messages)), None)
     handler = Messages()
-    handler._unwritten = shown._unwritten if shown else []
-    log.handlers = [handler, *(each for each in log.handlers if each is not shown)]
-    log.propagate = False
-    log.setLevel(logging.ERROR if quiet else logging.DEBUG)
-    try:
+    handler._unwritten = outer._unwritten if outer else []
+    handlers = [handler, *(each for each in log.handlers if each is not outer)]
+    with logger_set_to(log, logging.ERROR if quiet else logging.DEBUG, handlers):
         yield handler
-    finally:
-        log.handlers, level, log.propagate = earlier
-        log.setLevel(level)
+
+
+def logging_from(level: int) -> AbstractContextManager[None]:
+    """Leaves out the messages below `level` for a while."""
+    return logger_set_to(log, max(level, log.level))
 
 
 @contextmanager
-def logging_from(level: int) -> Iterator[None]:
-    """Leaves out the messages below `level` for a while."""
-    earlier = log.level
-    log.setLevel(max(level, earlier))
+def logger_set_to(
+    logger: logging.Logger, level: int, handlers: list[logging.Handler] | None = None
+) -> Iterator[None]:
+    """Sets a logger's level for a while. With `handlers`, its messages go to those alone."""
+    earlier = logger.handlers, logger.propagate, logger.level
+    if handlers is not None:
+        logger.handlers, logger.propagate = list(handlers), False
+    logger.setLevel(level)
     try:
         yield
     finally:
-        log.setLevel(earlier)
+        logger.handlers, logger.propagate, level = earlier
+        logger.setLevel(level)
 
 
 def show(text: str, style: str | None = None) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainer.errors import ConfigError, TrainingFailed
 
-LONGEST_NAME = 255  # bytes, on the common file systems
+LONGEST_NAME = 255  # The common file systems allow this many bytes.
 
 
 def user_path(text: str | Path) -> Path:

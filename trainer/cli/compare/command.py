@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.cli.compare.ranking import Ranking
-from trainer.cli.compare.runs import find_runs
+from trainer.cli.compare.reading import find_runs
 from trainer.cli.compare.table import as_text
 from trainer.data.write import write_rows
 from trainer.utils.console import log, print_result

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from trainer.cli.compare.ranking import Group, Ranking
-from trainer.cli.compare.table import setting_columns, shown
+from trainer.cli.compare.ranking import Ranking, SeedGroup
+from trainer.cli.compare.table import setting_columns
 from trainer.cli.plots import label, picture, whole_steps
+from trainer.utils.formatting import shown
 
 MOST_CURVES = 20
-MOST_POINTS = 400  # of a curve; neighbours beyond that are averaged
-LOGARITHMIC, OFF_THE_CHART = 10, 1000  # times the largest value of the best runs
+MOST_POINTS = 400  # In a longer curve, neighbouring points are averaged.
+# These are multiples of the largest value of the best runs.
+LOGARITHMIC, OFF_THE_CHART = 10, 1000
 
 
 def plot_curves(ranking: Ranking, path: Path) -> None:
@@ -21,34 +23,35 @@ def plot_curves(ranking: Ranking, path: Path) -> None:
     metrics = list(dict.fromkeys([ranking.metric, "train/loss"]))
     across = 2 if max(map(len, names)) < 55 else 1
     with picture(path, 10, 4 + 0.22 * len(names) / across) as figure:
-        for axes, metric in zip(
-            figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
-        ):
+        for position, metric in enumerate(metrics, start=1):
+            axes = figure.add_subplot(1, len(metrics), position)
             lines = [_draw(axes, group, metric, n) for n, group in enumerate(groups)]
             _fit_scale(axes, groups, metric)
             axes.set_title(label(shown(metric)))
             whole_steps(axes)
-        notes = ["lines: mean over seeds; bands: range"] * any(len(g.runs) > 1 for g in groups)
-        notes += [f"the best {len(groups)} of {len(ranking.groups)}"] * (groups != ranking.groups)
+        notes = []
+        if any(len(group.runs) > 1 for group in groups):
+            notes.append("lines: mean over seeds; bands: range")
+        if len(groups) < len(ranking.groups):
+            notes.append(f"the best {len(groups)} of {len(ranking.groups)}")
         figure.legend(
             lines, names, loc="outside lower center", ncols=across, title="; ".join(notes)
         )
 
 
-def _name(n: int, group: Group, columns: dict[str, list[str]]) -> str:
+def _name(n: int, group: SeedGroup, columns: dict[str, list[str]]) -> str:
     settings = [f"{shown(key)}={cells[n]}" for key, cells in columns.items() if cells[n] != "-"]
     troubles = dict.fromkeys(run.status for run in group.runs if not run.summary.is_complete)
-    name = " ".join(settings) or shown(group.runs[0].name)
-    return f"#{n + 1} {name}" + f" ({', '.join(troubles)})" * bool(troubles)
+    name = f"#{n + 1} {' '.join(settings) or shown(group.runs[0].name)}"
+    return f"{name} ({', '.join(troubles)})" if troubles else name
 
 
-def _draw(axes: Any, group: Group, metric: str, n: int) -> Any:
+def _draw(axes: Any, group: SeedGroup, metric: str, n: int) -> Any:
     curves = [dict(run.curve(metric)) for run in group.runs]
     steps = sorted({step for curve in curves for step in curve})
     values = np.ma.masked_invalid([[curve.get(step, np.nan) for step in steps] for curve in curves])
-    table = np.ma.array(
-        [steps, values.mean(0), values.min(0), values.max(0)] if steps else [[]] * 4
-    )
+    rows = [steps, values.mean(0), values.min(0), values.max(0)] if steps else [[]] * 4
+    table = np.ma.array(rows)
     if len(steps) > MOST_POINTS:
         table = np.ma.array([part.mean(1) for part in np.array_split(table, MOST_POINTS, 1)]).T
     x, mean, low, high = np.ma.filled(table.astype(float), np.nan)
@@ -59,7 +62,7 @@ def _draw(axes: Any, group: Group, metric: str, n: int) -> Any:
     return axes.plot(x, mean, marker=marker, linestyle="-" if n < 10 else "--", **style)[0]
 
 
-def _fit_scale(axes: Any, groups: list[Group], metric: str) -> None:
+def _fit_scale(axes: Any, groups: list[SeedGroup], metric: str) -> None:
     """Keeps runs that explode from flattening the curve of the best."""
     values = [
         [value for run in group.runs for _, value in run.curve(metric) if math.isfinite(value)]

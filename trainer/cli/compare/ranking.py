@@ -6,18 +6,18 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.cli.compare.runs import ComparedRun, Score
+from trainer.cli.compare.reading import ComparedRun, RunScore
 from trainer.config.roles import Role
 from trainer.config.schema import DIRECTIONS, has_role
 from trainer.errors import ConfigError, did_you_mean
 
 
 @dataclass(frozen=True)
-class Group:
+class SeedGroup:
     """Runs that differ only by seed."""
 
     runs: list[ComparedRun]
-    scores: list[Score]
+    scores: list[RunScore]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -34,25 +34,27 @@ class Group:
 class Ranking:
     metric: str
     mode: str
-    groups: list[Group]  # the best first
-    differing: list[str]  # the settings that are not the same in all runs
+    groups: list[SeedGroup]  # The best comes first.
+    differing: list[str]  # These settings are not the same in all runs.
 
     @classmethod
     def of(cls, runs: list[ComparedRun], metric: str | None, mode: str | None) -> "Ranking":
         metric, mode = _choose_metric(runs, metric, mode)
-        groups = [Group(each, [run.score(metric, mode) for run in each]) for each in _by_seed(runs)]
+        groups = [
+            SeedGroup(each, [run.score(metric, mode) for run in each]) for each in _by_seed(runs)
+        ]
 
-        def place(group: Group) -> tuple[bool, float, float]:
+        def sort_key(group: SeedGroup) -> tuple[bool, float, float]:
             values, sign = group.values("best"), 1 if mode == "min" else -1
             failed = statistics.fmean(run.status == "failed" for run in group.runs)
             return not values, failed, sign * statistics.fmean(values or [0])
 
-        keys = dict.fromkeys(key for run in runs for key in _lasting(run.settings))
-        differing = [key for key in keys if len({_text(run.settings.get(key)) for run in runs}) > 1]
-        return cls(metric, mode, sorted(groups, key=place), differing)
+        keys = dict.fromkeys(key for run in runs for key in _without_launch_only(run.settings))
+        differing = [k for k in keys if len({_canonical(run.settings.get(k)) for run in runs}) > 1]
+        return cls(metric, mode, sorted(groups, key=sort_key), differing)
 
     @property
-    def telling(self) -> list[str]:
+    def distinguishing(self) -> list[str]:
         """The settings that tell the groups apart, without those that come with a name."""
         return [key for key in self.differing if key != "seed" and not self._comes_with_name(key)]
 
@@ -70,8 +72,9 @@ class Ranking:
         name = _name_key(key)
         if key in (name, "optim.lr") or name not in self.differing:
             return False
-        pairs = {(_text(g.settings.get(name)), _text(g.settings.get(key))) for g in self.groups}
-        return len(pairs) == len(dict(pairs))
+        settings = [group.settings for group in self.groups]
+        pairs = {(_canonical(each.get(name)), _canonical(each.get(key))) for each in settings}
+        return len(pairs) == len(dict(pairs))  # Each name goes with one value.
 
 
 def _choose_metric(
@@ -100,15 +103,15 @@ def _by_seed(runs: list[ComparedRun]) -> list[list[ComparedRun]]:
     groups: dict[tuple[str, int], list[ComparedRun]] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for run in runs:
-        settings = _lasting(run.settings)
-        rest = _text({k: v for k, v in settings.items() if k != "seed" and v is not None})
+        settings = _without_launch_only(run.settings)
+        rest = _canonical({k: v for k, v in settings.items() if k != "seed" and v is not None})
         # A repeat with the same seed is no new sample, and would make the spread look small.
-        seen[key := (rest, _text(run.settings.get("seed")))] += 1
+        seen[key := (rest, _canonical(run.settings.get("seed")))] += 1
         groups.setdefault((rest, seen[key]), []).append(run)
     return list(groups.values())
 
 
-def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
+def _without_launch_only(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not has_role(key, Role.LAUNCH_ONLY)}
 
 
@@ -116,8 +119,8 @@ def _name_key(key: str) -> str:
     return f"{key.partition('.')[0]}.name"
 
 
-def _text(value: Any) -> str:
-    """Equal for equal values, such as 1 and 1.0."""
+def _canonical(value: Any) -> str:
+    """A text that is the same for equal values, such as 1 and 1.0."""
     same = json.loads(json.dumps(value, default=str), parse_float=_without_fraction)
     return json.dumps(same, sort_keys=True)
 

@@ -1,19 +1,16 @@
 """A ranking as text that fits the terminal."""
 
-import json
 import os
 import statistics
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from rich.cells import cell_len
 
-from trainer.cli.compare.ranking import Group, Ranking
-from trainer.utils.formatting import duration, visible
+from trainer.cli.compare.ranking import Ranking, SeedGroup
+from trainer.utils.formatting import counted, duration, shown
 
-Columns = dict[str, list[str]]
+TextColumns = dict[str, list[str]]
 
 
 def as_text(ranking: Ranking, width: int) -> str:
@@ -36,22 +33,19 @@ def as_text(ranking: Ranking, width: int) -> str:
             lines += _wrapped(f"run {names['run'][n]}" if names else "", width, indent, indent)
 
     notes = [line for note in _notes(ranking) for line in _wrapped(note, width, 0, 2)]
-    if winner := _winner(ranking):  # in one piece, so that it can be copied
+    if winner := _winner(ranking):  # The path is never wrapped, so that it can be copied.
         title = "Best run of #1:"
         notes += [f"{title} {winner}"] if cell_len(title + winner) < width else [title, winner]
-    return "\n".join(
-        [*_wrapped(_title(ranking), width, 0, 0), "", *lines, *[""] * bool(notes), *notes]
-    )
+    paragraphs = (_wrapped(_title(ranking), width, 0, 0), lines, notes)
+    return "\n\n".join("\n".join(paragraph) for paragraph in paragraphs if paragraph)
 
 
-def setting_columns(ranking: Ranking) -> Columns:
+def setting_columns(ranking: Ranking) -> TextColumns:
     columns = {}
-    for key in ranking.telling:
-        values = [group.settings.get(key) for group in ranking.groups]
-        cells = [
-            shown(group.settings[key]) if key in group.settings else "-" for group in ranking.groups
-        ]
-        # Paths differ at their ends.
+    for key in ranking.distinguishing:
+        values = [group.settings.get(key, "-") for group in ranking.groups]
+        cells = [shown(value) for value in values]
+        # Paths differ at their ends, so the folder that they share is left out.
         if all(isinstance(value, str) and Path(value).is_absolute() for value in values):
             shared = os.path.commonpath([Path(cell).parent for cell in cells])
             cells = [str(Path(cell).relative_to(shared)) for cell in cells]
@@ -59,25 +53,16 @@ def setting_columns(ranking: Ranking) -> Columns:
     return columns
 
 
-def shown(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(shown, value))}]"
-    if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{shown(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, float):
-        return f"{value:g}"
-    text = value if isinstance(value, str) else json.dumps(value, default=str)
-    return visible(text).replace("\n", "\\n").replace("\t", "\\t")
-
-
 def _title(ranking: Ranking) -> str:
     count = sum(len(group.runs) for group in ranking.groups)
     way = "lowest" if ranking.mode == "min" else "highest"
-    title = f"{count} run{'s' * (count > 1)}, by the {way} {shown(ranking.metric)}."
-    return title + " ± is the standard deviation over n seeds." * (count > len(ranking.groups))
+    title = f"{counted(count, 'run')}, by the {way} {shown(ranking.metric)}."
+    if count > len(ranking.groups):
+        title += " ± is the standard deviation over n seeds."
+    return title
 
 
-def _result_columns(groups: list[Group]) -> Columns:
+def _result_columns(groups: list[SeedGroup]) -> TextColumns:
     columns = {
         "n": [str(len(group.runs)) for group in groups],
         "best": [_mean_and_spread(group.values("best")) for group in groups],
@@ -107,17 +92,17 @@ def _span(steps: list[int]) -> str:
     return "-".join(dict.fromkeys(map(str, (min(steps), max(steps)))))
 
 
-def _statuses(group: Group) -> str:
+def _statuses(group: SeedGroup) -> str:
     counts = Counter(run.status for run in group.runs)
     if len(counts) == 1:
         return shown(group.runs[0].status)
-    # Those that finished are the rest of n.
+    # Finished runs are not listed, since they are the rest of the column n.
     return ", ".join(f"{n} {shown(status)}" for status, n in counts.items() if status != "finished")
 
 
-def _names(group: Group) -> str:
-    more = len(group.runs) - 1
-    return shown(group.runs[0].name) + f" +{more}" * (more > 0)
+def _names(group: SeedGroup) -> str:
+    first, more = shown(group.runs[0].name), len(group.runs) - 1
+    return f"{first} +{more}" if more else first
 
 
 def _notes(ranking: Ranking) -> list[str]:
@@ -137,7 +122,7 @@ def _winner(ranking: Ranking) -> str | None:
     return None
 
 
-def _aligned(columns: Columns) -> list[str]:
+def _aligned(columns: TextColumns) -> list[str]:
     cells = [[shown(name), *values] for name, values in columns.items()]
     widths = [max(map(cell_len, column)) for column in cells]
     return [

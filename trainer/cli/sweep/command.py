@@ -7,8 +7,8 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +17,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.cli.sweep.jobs import Jobs, checked_configs, checking
-from trainer.cli.sweep.signals import Stopped, handled_by, raise_stopped
+from trainer.cli.sweep.jobs import JobFolders, checked_configs, checking
+from trainer.cli.sweep.stopping import SweepStopped, raise_stopped
 from trainer.config.compose import run_keys
 from trainer.config.hydra_adapter import hydra_for, with_values
 from trainer.config.overrides import Override, escape
@@ -26,11 +26,12 @@ from trainer.config.sweeps import Point, SweepWords
 from trainer.errors import ConfigError
 from trainer.parallel.launchers import launcher_rank
 from trainer.runs.folder import RunFolder, new_run_path
-from trainer.utils.console import log, progress, show
+from trainer.utils.console import log, logger_set_to, progress, show
 from trainer.utils.files import user_path
+from trainer.utils.signals import stop_signals_handled_by
 
-if TYPE_CHECKING:  # it imports torch, which a misspelt key need not wait for
-    from trainer.cli.sweep.runner import Runner
+if TYPE_CHECKING:  # The runner imports torch, which a misspelt key need not wait for.
+    from trainer.cli.sweep.runner import JobRunner
 
 
 def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
@@ -47,16 +48,20 @@ def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
             "Use parallel.nproc=N in place of hydra.launcher.tasks_per_node."
         )
     keys = run_keys(words.fixed, config_dirs)
-    if keys["resume"] == "auto" and not keys["run_dir"]:
+    resume, run_dir = keys["resume"], keys["run_dir"]
+    if resume == "auto" and not run_dir:
         raise ConfigError("resume=auto needs a folder to look in. Add run_dir=...")
-    _refuse_resume_of_sweep(keys["resume"])
+    if resume and resume != "auto" and (user_path(resume) / "multirun.yaml").exists():
+        raise ConfigError(
+            f"{resume} is a sweep. Repeat its command with run_dir={resume} resume=auto."
+        )
     configs = checked_configs(words)
 
-    folder = RunFolder(user_path(keys["run_dir"]) if keys["run_dir"] else new_run_path())
-    resumes = bool(keys["resume"]) or "resume" in words.axes
+    folder = RunFolder(user_path(run_dir) if run_dir else new_run_path())
+    resumes = bool(resume) or "resume" in words.axes
     with folder.locked():
         _check_folder(folder, resumes)
-        jobs = Jobs(words, folder.path)
+        jobs = JobFolders(words, folder.path)
         if words.is_grid:
             jobs.plan(configs)
         _check_jobs(jobs, [point for point, _ in configs])
@@ -64,21 +69,14 @@ def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
         return _run(jobs, configs, again)
 
 
-def _check_jobs(jobs: Jobs, points: list[Point]) -> None:
+def _check_jobs(jobs: JobFolders, points: list[Point]) -> None:
     from trainer.runs.recipes import Recipes
 
     with progress("Checking the jobs", len(points)) as advance:
         for point in points:
             with checking(point):
-                Recipes.read(jobs.at(point).request(jobs.words.config_dirs).config)
+                Recipes.read(jobs.at(point).request().config)
             advance(1)
-
-
-def _refuse_resume_of_sweep(resume: str | None) -> None:
-    if resume and resume != "auto" and (user_path(resume) / "multirun.yaml").exists():
-        raise ConfigError(
-            f"{resume} is a sweep. Repeat its command with run_dir={resume} resume=auto."
-        )
 
 
 def _check_folder(folder: RunFolder, resumes: bool) -> None:
@@ -91,24 +89,25 @@ def _check_folder(folder: RunFolder, resumes: bool) -> None:
         )
 
 
-def _run(jobs: Jobs, configs: list[tuple[Point, dict[str, Any]]], again: str) -> int:
-    from trainer.cli.sweep.runner import Runner
+def _run(jobs: JobFolders, configs: list[tuple[Point, dict[str, Any]]], again: str) -> int:
+    from trainer.cli.sweep.runner import JobRunner
 
     words, folder = jobs.words, jobs.folder
     count = len(configs) if words.is_grid else None
-    log.info("Sweeping in %s.%s", folder, f" All {count} jobs are checked." * ((count or 0) > 1))
-    runner = Runner(jobs, count, Path(tempfile.mkdtemp(prefix=".sweep-", dir=folder)).absolute())
+    checked = f" All {count} jobs are checked." if count and count > 1 else ""
+    log.info("Sweeping in %s.%s", folder, checked)
+    runner = JobRunner(jobs, count, Path(tempfile.mkdtemp(prefix=".sweep-", dir=folder)).absolute())
     stopped_by, failure = _hand_to_hydra(runner, _hydra_config(words, configs[0][1], folder, count))
 
-    outcomes = sorted(runner.outcomes(), key=lambda each: each.name)
+    results = sorted(runner.results(), key=lambda each: each.name)
     shutil.rmtree(runner.mailbox, ignore_errors=True)
     for path in folder.iterdir():
-        with suppress(OSError):  # Hydra makes a folder even for a job that never starts
+        with suppress(OSError):  # Hydra makes a folder even for a job that never starts.
             path.rmdir()
-    summaries = [s for each in outcomes if (s := RunFolder(folder / each.name).summary())]
-    errors = {each.name: each.error for each in outcomes if each.error}
+    summaries = [s for each in results if (s := RunFolder(folder / each.name).summary())]
+    errors = {each.name: each.error for each in results if each.error}
     try:
-        _report([each.run_dir for each in summaries], errors, count or len(outcomes))
+        _report([each.run_dir for each in summaries], errors, count or len(results))
     except OSError:
         if not stopped_by:
             raise
@@ -119,32 +118,34 @@ def _run(jobs: Jobs, configs: list[tuple[Point, dict[str, Any]]], again: str) ->
         raise ConfigError(f"Hydra cannot run this sweep: {failure}")
     if failure:
         raise failure
-    status = 128 + stopped_by if stopped_by else max((each.status for each in outcomes), default=0)
+    status = 128 + stopped_by if stopped_by else max((each.status for each in results), default=0)
     if status > 128 or any(each.status == "stopped" for each in summaries):
         log.info("The sweep is not complete. To continue:\n  %s", again)
     return status
 
 
-def _hand_to_hydra(runner: "Runner", config: DictConfig) -> tuple[int, Exception | None]:
+def _hand_to_hydra(runner: "JobRunner", config: DictConfig) -> tuple[int, Exception | None]:
     """Returns the signal that ended the sweep, or the launcher's or sweeper's own failure."""
-    jobs, heard = runner.jobs, []
+    jobs, received = runner.jobs, []
 
     def pass_on(number: int, _: Any) -> None:
-        if number == signal.SIGINT and number in heard:
+        if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
-        heard.append(number)
+        received.append(number)
         runner.stop_marker.touch()
 
     is_local = str(config.hydra.launcher._target_).endswith(".BasicLauncher")
+    # This shows what launchers and sweepers say, such as the best values that they found.
+    plugin_messages = logger_set_to(logging.getLogger("hydra_plugins"), logging.INFO, log.handlers)
     try:
-        with handled_by(raise_stopped if is_local else pass_on), _plugin_messages():
+        with stop_signals_handled_by(raise_stopped if is_local else pass_on), plugin_messages:
             hydra_for(jobs.words, config, jobs.describe).multirun("config", runner, [])
-    except Stopped as stop:
-        heard.append(stop.number)
+    except SweepStopped as stop:
+        received.append(stop.number)
     except Exception as error:
-        if not heard:  # otherwise the launcher has only lost a worker to the signal
+        if not received:  # After a signal, the error only says that the launcher has lost a worker.
             return 0, error
-    return heard[0] if heard else 0, None
+    return received[0] if received else 0, None
 
 
 def _hydra_config(
@@ -158,20 +159,6 @@ def _hydra_config(
     if count and (workers := hydra.launcher.get("n_jobs")):
         hydra.launcher.n_jobs = min(count, (os.cpu_count() or 1) if workers == -1 else workers)
     return config
-
-
-@contextmanager
-def _plugin_messages() -> Iterator[None]:
-    """Shows what launchers and sweepers say, such as the best values that they found."""
-    plugins = logging.getLogger("hydra_plugins")
-    earlier = plugins.handlers, plugins.level, plugins.propagate
-    plugins.handlers, plugins.propagate = list(log.handlers), False
-    plugins.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        plugins.handlers, level, plugins.propagate = earlier
-        plugins.setLevel(level)
 
 
 def _report(runs: list[Path], errors: dict[str, str], count: int) -> None:
@@ -198,5 +185,7 @@ def _command_to_continue(
     words = [word for word in given if Override.parse(word).key not in dropped]
     flags = [part for each in config_dirs for part in ("--config-dir", each)]
     place = folder if folder.is_absolute() or str(folder)[0].isalpha() else f"./{folder}"
-    ending = [f"run_dir={escape(str(place))}", *["resume=auto"] * (not resumes)]
-    return f"{program()} {shlex.join(['-m', *flags, *words, *ending])}"
+    words.append(f"run_dir={escape(str(place))}")
+    if not resumes:
+        words.append("resume=auto")
+    return f"{program()} {shlex.join(['-m', *flags, *words])}"

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,34 +24,39 @@ from trainer.utils.console import log, logging_from, progress
 from trainer.utils.files import writing_to
 
 LONGEST_VALUE, LONGEST_NAME = 40, 100
-ORIGINS = ".origins"  # in the sweep's folder: what each job forked from, which its config omits
+ORIGINS = ".origins"  # This subfolder notes the run that each job forked from.
 
 
 @dataclass(frozen=True)
 class Job:
     words: list[str]
-    config: dict[str, Any]  # as it would be at the job's first start
+    config_dirs: Sequence[str]
+    origin: str | None  # This is the run that the job forks from.
+    config: dict[str, Any]  # It is the config of the job's first start.
     path: Path
 
-    def request(self, config_dirs: Sequence[str]) -> RunRequest:
+    @property
+    def identity(self) -> dict[str, Any]:
+        return _identity(self.config, self.origin)
+
+    def request(self) -> RunRequest:
         """A job always continues its own folder, so a launcher may run it again at any time."""
         words = [*self.words, f"run_dir={escape(str(self.path))}"]
-        forks = _origin(self.words, config_dirs)
-        if not forks or any(RunFolder(self.path).checkpoints.glob("step-*")):
+        if not self.origin or any(RunFolder(self.path).checkpoints.glob("step-*")):
             words.append("resume=auto")
-        return RunRequest.read(words, config_dirs, in_sweep=True)
+        return RunRequest.read(words, self.config_dirs, in_sweep=True)
 
-    def note_origin(self, config_dirs: Sequence[str]) -> None:
+    def note_origin(self) -> None:
         note = _origin_note(self.path)
         with writing_to(self.path.parent):
-            if origin := _origin(self.words, config_dirs):
+            if self.origin:
                 note.parent.mkdir(exist_ok=True)
-                note.write_bytes(os.fsencode(origin))
+                note.write_bytes(os.fsencode(self.origin))
             else:
                 note.unlink(missing_ok=True)
 
 
-class Jobs:
+class JobFolders:
     """Gives each job its folder, and no folder to two jobs."""
 
     def __init__(self, words: SweepWords, folder: Path) -> None:
@@ -67,47 +72,50 @@ class Jobs:
         """Places the jobs that are known beforehand."""
         # A job that ran before keeps its folder, though a new swept key would now lengthen its
         # name. Those whose name still fits come first, as two jobs may have equal settings.
-        identities = [self._identity_at(point, config) for point, config in configs]
+        jobs = [(point, self._unplaced(point, config)) for point, config in configs]
         for fits_only in (True, False):
-            for (point, config), new in zip(configs, identities, strict=True):
-                same = [name for name, old in self._earlier.items() if old == new]
+            for point, job in jobs:
+                identity = job.identity
+                same = [name for name, old in self._earlier.items() if old == identity]
                 names = [name for name in same if not fits_only or name == folder_name(point)]
-                self._place(point, config, names)
-        for (point, config), new in zip(configs, identities, strict=True):
-            self._place(point, config, [self._free_name(point, new)])
+                self._place(point, job, names)
+        for point, job in jobs:
+            self._place(point, job, [self._free_name(point, job.identity)])
 
     def chosen(self, overrides: Sequence[str]) -> Job:
         """The job for the words that a sweeper chose."""
-        point = {each.key: each.text for each in map(Override.parse, overrides)}
-        return self.at(point)
+        return self.at({each.key: each.text for each in map(Override.parse, overrides)})
 
     def at(self, point: Point) -> Job:
         if job := self._known.get(frozenset(point.items())):
             return job
         try:
             config = _first_config(self.words, point)
-        except TrainerError:  # a plugin drew values that do not go together, as the job will say
+        except TrainerError:  # A plugin drew values that do not go together, as the job will say.
             config = {}
-        name = self._free_name(point, self._identity_at(point, config))
-        return Job(self.words.words_at(point), config, self.folder / name)
+        job = self._unplaced(point, config)
+        return replace(job, path=self.folder / self._free_name(point, job.identity))
 
     def describe(self, overrides: list[str]) -> tuple[str, Mapping[str, Any]]:
         job = self.chosen(overrides)
         return job.path.name, job.config
 
-    def _place(self, point: Point, config: dict[str, Any], names: list[str]) -> None:
+    def _unplaced(self, point: Point, config: dict[str, Any]) -> Job:
+        words, config_dirs = self.words.words_at(point), self.words.config_dirs
+        resume = run_keys(words, config_dirs)["resume"]
+        origin = None if resume in (None, "auto") else os.path.normpath(str(resume))
+        return Job(words, config_dirs, origin, config, self.folder)
+
+    def _place(self, point: Point, job: Job, names: list[str]) -> None:
+        """Gives the job the first of `names` that is free, unless it has a folder already."""
         name = next((name for name in names if name.casefold() not in self._taken), None)
         if name and (key := frozenset(point.items())) not in self._known:
-            self._known[key] = Job(self.words.words_at(point), config, self.folder / name)
-            self._taken.add(name.casefold())  # some file systems do not tell the cases apart
-
-    def _identity_at(self, point: Point, config: dict[str, Any]) -> dict[str, Any]:
-        origin = _origin(self.words.words_at(point), self.words.config_dirs)
-        return _identity(config | {"resume": origin})
+            self._known[key] = replace(job, path=self.folder / name)
+            self._taken.add(name.casefold())  # Some file systems do not tell the cases apart.
 
     def _free_name(self, point: Point, new: dict[str, Any]) -> str:
         base = folder_name(point)
-        for name in (base + f"_v{n}" * (n > 1) for n in itertools.count(1)):
+        for name in (base if n == 1 else f"{base}_v{n}" for n in itertools.count(1)):
             old = self._earlier.get(name, new)
             others = [k for k in old | new if old.get(k) != new.get(k)]
             others = [key for key in others if not has_role(key, Role.EXECUTION | Role.SAME_JOB)]
@@ -166,11 +174,6 @@ def folder_name(point: Point) -> str:
     return name
 
 
-def _origin(words: Sequence[str], config_dirs: Sequence[str]) -> str | None:
-    resume = run_keys(words, config_dirs)["resume"]
-    return None if resume in (None, "auto") else os.path.normpath(str(resume))
-
-
 def _origin_note(job: Path) -> Path:
     return job.parent / ORIGINS / job.name
 
@@ -178,11 +181,10 @@ def _origin_note(job: Path) -> Path:
 def _identity_in(job: Path) -> dict[str, Any]:
     note = _origin_note(job)
     origin = os.fsdecode(note.read_bytes()) if note.is_file() else None
-    return _identity({**(config_in(RunFolder(job)) or {}), "resume": origin})
+    return _identity(config_in(RunFolder(job)) or {}, origin)
 
 
-def _identity(config: Mapping[str, Any]) -> dict[str, Any]:
-    flat = flatten(json.loads(json.dumps(config, default=str)))
-    return {
-        key: v for key, v in flat.items() if v is not None and not has_role(key, Role.LAUNCH_ONLY)
-    }
+def _identity(config: Mapping[str, Any], origin: str | None) -> dict[str, Any]:
+    """The settings by which a job recognises its folder from an earlier launch of the sweep."""
+    flat = flatten(json.loads(json.dumps({**config, "resume": origin}, default=str)))
+    return {k: v for k, v in flat.items() if v is not None and not has_role(k, Role.LAUNCH_ONLY)}

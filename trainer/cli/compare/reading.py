@@ -16,11 +16,9 @@ from trainer.runs.request import config_in
 from trainer.utils.console import log
 from trainer.utils.files import user_path
 
-Curve = list[tuple[int, float]]
-
 
 @dataclass(frozen=True)
-class Score:
+class RunScore:
     best: float | None = None
     best_step: int | None = None
     last: float | None = None
@@ -28,11 +26,11 @@ class Score:
 
 @dataclass
 class ComparedRun:
-    name: str  # the part of its path that tells it from the others
+    name: str  # This is the part of its path that tells it from the others.
     folder: RunFolder
     settings: dict[str, Any]
     summary: Summary
-    status: str  # the summary's, or "killed"
+    status: str  # It is "killed" if the summary says "running" and no process holds the folder.
 
     @cached_property
     def records(self) -> list[Record]:
@@ -48,32 +46,32 @@ class ComparedRun:
     def seconds(self) -> float:
         ahead = 0.0
         if self.step > self.summary.step:
-            files = self.folder.history, self.folder.path / "summary.json"
-            ahead = files[0].stat().st_mtime - files[1].stat().st_mtime
+            summarised_at = (self.folder.path / "summary.json").stat().st_mtime
+            ahead = self.folder.history.stat().st_mtime - summarised_at
         return round(self.summary.seconds + max(0.0, ahead), 3)
 
-    def curve(self, metric: str) -> Curve:
+    def curve(self, metric: str) -> list[tuple[int, float]]:
         """The metric by step, with NaN where it was not finite."""
         found = [(each["step"], each[metric]) for each in self.records if metric in each]
-        return [(step, math.nan if _number(value) is None else value) for step, value in found]
+        return [(step, math.nan if _finite(value) is None else value) for step, value in found]
 
-    def score(self, metric: str, mode: str) -> Score:
+    def score(self, metric: str, mode: str) -> RunScore:
         summary = self.summary
         if summary.best and summary.monitor == {"metric": metric, "mode": mode}:
-            last = _number(summary.metrics.get(metric))
-            return Score(_number(summary.best.get("value")), summary.best.get("step"), last)
+            last = _finite(summary.metrics.get(metric))
+            return RunScore(_finite(summary.best.get("value")), summary.best.get("step"), last)
         curve = self.curve(metric)
         if not (finite := [point for point in curve if math.isfinite(point[1])]):
-            return Score()
+            return RunScore()
         step, best = (min if mode == "min" else max)(finite, key=lambda point: point[1])
-        return Score(best, step, _number(curve[-1][1]))
+        return RunScore(best, step, _finite(curve[-1][1]))
 
 
 def find_runs(places: Sequence[str]) -> list[ComparedRun]:
     paths: dict[Path, Path] = {}
     for place in (user_path(each) for each in places):
         if place.is_file() and len(places) > 1:
-            continue  # as from `sweep/*`, which takes in multirun.yaml too
+            continue  # The shell's `sweep/*` takes in multirun.yaml too.
         if not place.is_dir():
             raise ConfigError(f"There is no folder {place}. Give runs, or folders that hold runs.")
         if not (found := list(_runs_in(place))):
@@ -116,9 +114,7 @@ def _read(path: Path, name: str) -> ComparedRun | None:
         damaged = "config.yaml" if config is None else "summary.json"
         log.warning("%s is left out: its %s cannot be read.", path, damaged)
         return None
-    status = summary.status
-    if status == "running" and not is_live:
-        status = "killed"
+    status = "killed" if summary.status == "running" and not is_live else summary.status
     return ComparedRun(name, folder, flatten(config), summary, status)
 
 
@@ -136,5 +132,5 @@ def _is_sound(summary: Summary) -> bool:
     return not summary.monitor or summary.monitor.keys() >= {"metric", "mode"}
 
 
-def _number(value: Any) -> float | None:
+def _finite(value: Any) -> float | None:
     return value if isinstance(value, int | float) and math.isfinite(value) else None
