@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from trainer.errors import CheckpointError
+from trainer.utils.torch_compat import is_sharded, shard_offsets, sparse_indices, sparse_values
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -24,7 +25,7 @@ _FACTORIES = (None, int, float, list, dict, set, str, bool, tuple)
 
 @dataclass
 class Encoded:
-    """One part of a checkpoint. `offsets` places this process's shards in their whole tensors."""
+    """One part of a checkpoint. `offsets` places this rank's shards in their whole tensors."""
 
     tree: Any = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -88,13 +89,13 @@ class _Encoder:
         return [[self.encode(k, path), self.encode(v, (*path, k))] for k, v in mapping.items()]
 
     def encode_tensor(self, tensor: Any, path: tuple[Any, ...]) -> Any:
-        if hasattr(tensor, "to_local"):  # a DTensor, of which this process holds one shard
+        if is_sharded(tensor):
             key = self.store(tensor.to_local(), path)
-            self.encoded.offsets[key] = list(tensor.__create_chunk_list__()[0].offsets)
+            self.encoded.offsets[key] = shard_offsets(tensor)
             return {"$shards": [key, list(tensor.shape)]}
         if tensor.layout is torch.sparse_coo:
-            parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
-            return {"$sparse": self.encode(parts, path)}
+            parts = [sparse_indices(tensor), sparse_values(tensor), list(tensor.shape)]
+            return {"$sparse": self.encode([*parts, tensor.is_coalesced()], path)}
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
             raise CheckpointError(
                 f"{self.name}{list(path)} is a tensor of a kind that safetensors cannot hold. "

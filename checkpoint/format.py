@@ -2,12 +2,11 @@
 
 import importlib.metadata
 import json
-import os
 import platform
 import re
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,11 +19,12 @@ from torch import Tensor
 
 from trainer.checkpoint.encoding import Encoded, decode
 from trainer.errors import CheckpointError, DamagedCheckpoint
+from trainer.utils.files import file_checksum, staged_write, sync
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
-Files = dict[str, dict[str, Any]]  # file name -> its size and checksum
+FileChecksums = dict[str, dict[str, Any]]  # It maps a file's name to its size and checksum.
 
 
 def folder_name(step: int) -> str:
@@ -38,8 +38,8 @@ def list_checkpoints(parent: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
-def write_part(folder: Path, name: str, part: Encoded, rank: int) -> Files:
-    """Writes what this process has of one part: its shards and, on rank 0, everything else."""
+def write_part(folder: Path, name: str, part: Encoded, rank: int) -> FileChecksums:
+    """Writes what this rank has of one part: its shards and, on rank 0, everything else."""
     written = []
     shards = {key: part.tensors[key] for key in part.offsets}
     if shards:
@@ -52,12 +52,12 @@ def write_part(folder: Path, name: str, part: Encoded, rank: int) -> Files:
             written.append(folder / f"{name}.safetensors")
             save_file(whole, written[-1], metadata={"format": "pt"})
     for path in written:
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors would leave its files private
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors would leave its files private.
         sync(path)
     return {path.name: _describe_file(path) for path in written}
 
 
-def write_manifest(folder: Path, step: int, best_step: int | None, files: Files) -> None:
+def write_manifest(folder: Path, step: int, best_step: int | None, files: FileChecksums) -> None:
     manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "step": step,
@@ -69,17 +69,6 @@ def write_manifest(folder: Path, step: int, best_step: int | None, files: Files)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="ascii")
     sync(folder / MANIFEST)
     sync(folder)
-
-
-def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk."""
-    if os.name == "nt" and path.is_dir():
-        return  # Windows cannot open a folder
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @dataclass(frozen=True)
@@ -127,22 +116,20 @@ class Checkpoint:
 
             def read_tensor(key: str, shape: list[int] | None) -> Tensor:
                 if key not in tensors:
-                    # A copy: mapped memory is aligned differently, and some kernels round by that.
-                    tensor = (
-                        whole.get_tensor(key).clone()
-                        if shape is None
-                        else _join(shards, key, shape)
-                    )
+                    # It is copied, as mapped memory is aligned differently, which changes rounding.
+                    if shape is None:
+                        tensor = whole.get_tensor(key).clone()
+                    else:
+                        tensor = _join(shards, key, shape)
                     tensors[key] = place(key, tensor) if place else tensor
                 return tensors[key]
 
             return decode(tree, read_tensor)
 
     def copy_to(self, parent: Path) -> None:
-        staging = parent / f".staging-{folder_name(self.step)}"
-        shutil.copytree(self.path, staging, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        staging.chmod(parent.stat().st_mode)  # the source may be read-only
-        staging.rename(parent / folder_name(self.step))
+        with staged_write(parent / folder_name(self.step), folder=True) as staging:
+            shutil.copytree(self.path, staging, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            staging.chmod(parent.stat().st_mode)  # The source may be read-only.
 
 
 def _join(shards: list[tuple[Any, dict[str, list[int]]]], key: str, shape: list[int]) -> Tensor:
@@ -178,19 +165,13 @@ def _checksum_of_manifest(manifest: dict[str, Any]) -> str:
 
 
 def _describe_file(path: Path) -> dict[str, Any]:
-    digest = xxhash.xxh3_128()
-    with path.open("rb", buffering=0) as file:
-        while chunk := file.read(4 << 20):
-            digest.update(chunk)
-        return {"size": file.tell(), "xxh3_128": digest.hexdigest()}
+    return {"size": path.stat().st_size, "xxh3_128": file_checksum(path).hex()}
 
 
 @cache
 def _library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in ("steady-trainer", "torch", "transformers", "safetensors", "numpy"):
-        try:
+        with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return versions

@@ -1,22 +1,19 @@
 """Finds the checkpoint that a user means, without changing anything on disk."""
 
-import logging
 import re
 from pathlib import Path
 
 from trainer.checkpoint.format import MANIFEST, Checkpoint, list_checkpoints
 from trainer.errors import CheckpointError, DamagedCheckpoint
+from trainer.utils.console import log
 from trainer.utils.files import user_path
-
-log = logging.getLogger("trainer")
 
 
 def is_checkpoint(path: Path) -> bool:
     """Whether `path` is meant as one checkpoint, be it whole or damaged."""
-    named_so = (
-        re.fullmatch(r"(damaged-)?step-\d{8,}", path.name) and not (path / "checkpoints").exists()
-    )
-    return (path / MANIFEST).is_file() or (path.is_dir() and bool(named_so))
+    has_such_a_name = re.fullmatch(r"(damaged-)?step-\d{8,}", path.name) is not None
+    is_run = (path / "checkpoints").exists()
+    return (path / MANIFEST).is_file() or (path.is_dir() and has_such_a_name and not is_run)
 
 
 def newest_whole(parent: Path) -> tuple[Checkpoint | None, list[Path]]:
@@ -45,11 +42,12 @@ def find_checkpoint(run: str | Path, which: str | int | None) -> Checkpoint:
     path = user_path(run)
     if not path.is_dir():
         raise CheckpointError(f"There is no folder {path}. Give a run or one of its checkpoints.")
-    if which not in (None, "best", "last") and not str(which).isdecimal():
+    step = int(str(which)) if str(which).isdecimal() else None
+    if step is None and which not in (None, "best", "last"):
         raise CheckpointError(f"The checkpoint must be best, last or a step, not {which!r}.")
     if is_checkpoint(path):
         checkpoint = Checkpoint.open(path)
-        if which not in (None, "best", "last") and int(which or 0) != checkpoint.step:
+        if step not in (None, checkpoint.step):
             raise CheckpointError(f"{path} is step {checkpoint.step}. For {which}, give its run.")
         return checkpoint
 
@@ -57,8 +55,8 @@ def find_checkpoint(run: str | Path, which: str | int | None) -> Checkpoint:
     available = list_checkpoints(parent)
     if not available:
         raise CheckpointError(f"{path} holds no checkpoint. Give a run that has saved one.")
-    if which not in (None, "best", "last"):
-        return _open_step(available, int(which or 0), path)
+    if step is not None:
+        return _open_step(available, step, path)
 
     last, _ = newest_whole(parent)
     assert last is not None

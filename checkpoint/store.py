@@ -2,12 +2,12 @@
 
 import atexit
 import itertools
-import logging
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,22 +18,21 @@ from safetensors import SafetensorError
 from trainer.checkpoint.encoding import Encoded, encode
 from trainer.checkpoint.format import (
     Checkpoint,
-    Files,
+    FileChecksums,
     folder_name,
     list_checkpoints,
-    sync,
     write_manifest,
     write_part,
 )
 from trainer.checkpoint.locate import newest_whole
 from trainer.errors import CheckpointError, TrainingFailed
-
-log = logging.getLogger("trainer")
+from trainer.utils.console import log
+from trainer.utils.files import sync
 
 
 @dataclass(frozen=True)
 class Peers:
-    """The processes that save shards together. `gather` is called from the writing thread."""
+    """The ranks that save shards together. `gather` is called from the writing thread."""
 
     rank: int = 0
     gather: Callable[[Any], list[Any]] = lambda value: [value]
@@ -56,7 +55,7 @@ class CheckpointStore:
         if keep < 1:
             raise ValueError(f"keep must be at least 1, not {keep}")
         self.folder, self.keep = Path(folder), keep
-        self.longest_write = 0.0  # seconds
+        self.longest_write = 0.0  # It is in seconds.
         self._peers = peers or Peers()
         self._pending: Future[None] | None = None
         self._buffers: dict[str, dict[str, torch.Tensor]] = {}
@@ -81,7 +80,7 @@ class CheckpointStore:
         writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending = writer.submit(self._write, step, parts, best_step)
         writer.shutdown(wait=False)
-        atexit.register(self.wait)  # so that a failure is shown even if nobody asks
+        atexit.register(self.wait)  # This shows a failure even if nobody asks.
 
     def wait(self) -> None:
         """Returns once the last save is complete, or raises its failure."""
@@ -116,8 +115,9 @@ class CheckpointStore:
         """Removes what a crash left behind, and sets `damaged` checkpoints aside."""
         self._remove_leftovers()
         for path in damaged:
-            names = (f"damaged-{path.name}" + f"-{n}" * (n > 1) for n in itertools.count(1))
-            aside = next(self.folder / name for name in names if not (self.folder / name).exists())
+            aside, numbers = self.folder / f"damaged-{path.name}", itertools.count(2)
+            while aside.exists():
+                aside = self.folder / f"damaged-{path.name}-{next(numbers)}"
             path.rename(aside)
             log.warning("The damaged checkpoint is set aside as %s.", aside)
 
@@ -132,7 +132,7 @@ class CheckpointStore:
         kept, copies = self._buffers.pop(name, {}), {}
         for key, tensor in part.tensors.items():
             if self._peers.rank and key not in part.offsets:
-                continue  # rank 0 writes what all processes have alike
+                continue  # Rank 0 writes what all ranks have alike.
             buffer = kept.pop(key, None)
             if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
                 buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
@@ -141,62 +141,55 @@ class CheckpointStore:
         return Encoded(part.tree, copies, part.offsets)
 
     def _write(self, step: int, parts: dict[str, Encoded], best_step: int | None) -> None:
-        started = time.monotonic()
-        staging = self.folder / f".staging-{folder_name(step)}"
-        files: Files = {}
-
-        def write_own_files() -> None:
+        started, rank = time.monotonic(), self._peers.rank
+        target = self.folder / folder_name(step)
+        staging = self.folder / f".staging-{target.name}"
+        files: FileChecksums = {}
+        with self._failing_together(step, staging):
+            if rank == 0:
+                self._remove_leftovers()
+                staging.mkdir(parents=True)
+        with self._failing_together(step, staging):
             for name, part in parts.items():
-                files.update(write_part(staging, name, part, self._peers.rank))
-
-        def publish() -> None:
-            write_manifest(staging, step, best_step, files)
-            self._move_into_place(staging, self.folder / folder_name(step))
-            self._rotate(step, best_step)
-
-        self._together(step, lambda: self._prepare(staging), rank_0_only=True)
-        self._together(step, write_own_files)
+                files.update(write_part(staging, name, part, rank))
         for others in self._peers.gather(files):
             files.update(others)
-        self._together(step, publish, rank_0_only=True)
+        with self._failing_together(step, staging):
+            if rank == 0:
+                write_manifest(staging, step, best_step, files)
+                if target.exists():
+                    target.rename(self.folder / f".replaced-{target.name}")
+                staging.rename(target)
+                sync(self.folder)
+                self._rotate(step, best_step)
         self.longest_write = max(self.longest_write, time.monotonic() - started)
 
-    def _together(self, step: int, work: Callable[[], None], rank_0_only: bool = False) -> None:
-        """Does one stage of a save. If it fails in any process, it fails in all."""
+    @contextmanager
+    def _failing_together(self, step: int, staging: Path) -> Iterator[None]:
+        """Encloses one stage of a save. If it fails on any rank, it fails on all."""
         fault = None
         try:
-            if self._peers.rank == 0 or not rank_0_only:
-                work()
+            yield
         except (OSError, SafetensorError) as error:
             fault = str(error)
         if fault := next(filter(None, self._peers.gather(fault)), None):
-            shutil.rmtree(self.folder / f".staging-{folder_name(step)}", ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
             raise TrainingFailed(
                 f"Could not save step {step} in {self.folder}: {fault}. Earlier checkpoints are "
                 "whole. Free some disk space or fix the folder's permissions, then resume."
             )
 
-    def _prepare(self, staging: Path) -> None:
-        self._remove_leftovers()
-        staging.mkdir(parents=True)
-
-    def _move_into_place(self, staging: Path, target: Path) -> None:
-        if target.exists():
-            target.rename(self.folder / f".replaced-{target.name}")
-        staging.rename(target)
-        sync(self.folder)
-
     def _rotate(self, step: int, best_step: int | None) -> None:
         for old_step, path in list(list_checkpoints(self.folder).items())[: -self.keep]:
             if old_step not in (step, best_step):
-                # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+                # It is renamed first, so that a kill leaves no half checkpoint under a real name.
                 path.rename(self.folder / f".deleted-{path.name}")
         self._remove_leftovers()
 
     def _remove_leftovers(self) -> None:
-        for path in list(self.folder.glob(".*-step-*")):
+        for path in list(self.folder.glob(".*step-*")):
             kind, _, name = path.name.partition("-")
             if kind == ".replaced" and not (self.folder / name).exists():
-                path.rename(self.folder / name)  # killed between the two renames
-            elif kind in (".staging", ".replaced", ".deleted"):
+                path.rename(self.folder / name)  # A kill came between the two renames.
+            elif kind in (".staging", ".replaced", ".deleted") or path.suffix == ".partial":
                 shutil.rmtree(path)

@@ -32,7 +32,7 @@ def read_weights(checkpoint: Checkpoint, ema: bool) -> dict[str, Tensor]:
                 f"{checkpoint.path} has no averaged weights: train.ema was not set."
             )
         for name, average in checkpoint.read("ema").items():
-            weights[name].copy_(average)  # in place, so that it reaches every name of a tied weight
+            weights[name].copy_(average)  # In place, it reaches every name of a tied weight.
     return weights
 
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim.base import Group, LocalOptimizer, require_non_negative
-from trainer.optim.fused import Slot, adagrad_update, at_least_float32, is_sharded
+from trainer.optim.base import LocalOptimizer, ParamGroup, require_non_negative
+from trainer.optim.fused import Slot, adagrad_update, at_least_float32
+from trainer.utils.torch_compat import unsharded
 
 EPS = 1e-10
 
@@ -54,16 +55,16 @@ class AdagradWithGradClip(LocalOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _check_settings(self, settings: Group) -> None:
+    def _check_settings(self, settings: ParamGroup) -> None:
         require_non_negative(
             settings, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "grad_clip"
         )
 
-    def _new_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
+    def _new_state(self, param: Tensor, group: ParamGroup) -> dict[str, Tensor]:
         start = group["initial_accumulator_value"]
         return {"sum": torch.full_like(param, start * (1 + 1j) if param.is_complex() else start)}
 
-    def _update(self, group: Group, params: list[Tensor], step: int) -> None:
+    def _update(self, group: ParamGroup, params: list[Tensor], step: int) -> None:
         rate = group["lr"] / (1 + (step - 1) * group["lr_decay"])
         decay, limit = group["weight_decay"], group["grad_clip"]
         slots = [self._slot(param) for param in params]
@@ -85,7 +86,6 @@ def _gradient_norms(slots: list[Slot], decay: float) -> list[float]:
     for param, grad, _ in slots:
         grad = grad.to(at_least_float32(grad.dtype))
         norm = torch.linalg.vector_norm(grad.add(param, alpha=decay) if decay else grad)
-        if is_sharded(norm):  # the limit is on the whole tensor, not on this process's part
-            norm = norm.full_tensor()
-        norms.append(norm.to(slots[0][0].device))
+        # The limit is on the whole tensor, not on this rank's shard.
+        norms.append(unsharded(norm).to(slots[0][0].device))
     return torch.stack(norms).tolist()

@@ -1,7 +1,6 @@
 """What the local optimizers share: checked settings, step counts and faithful loading."""
 
 import difflib
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,25 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from trainer.errors import ConfigError
-from trainer.optim.fused import is_sharded
+from trainer.optim.fused import Slot
+from trainer.utils.console import log
+from trainer.utils.torch_compat import is_sharded
 
-log = logging.getLogger("trainer")
+ParamGroup = dict[str, Any]
 
-Group = dict[str, Any]
-
-# Keys that torch, its schedulers and the trainer keep in a group beside the settings.
-BOOKKEEPING = {
-    "params",
-    "param_names",
-    "name",
-    "initial_lr",
-    "min_lr",
-    "max_lr",
-    "base_momentum",
-    "max_momentum",
-}
+# torch, its schedulers and the trainer keep these keys in a group beside the settings.
+MEMBER_KEYS = {"name", "params", "param_names"}
+SCHEDULER_KEYS = {"initial_lr", "min_lr", "max_lr", "base_momentum", "max_momentum"}
 
 
 class LocalOptimizer(torch.optim.Optimizer):
@@ -37,19 +29,19 @@ class LocalOptimizer(torch.optim.Optimizer):
     shardable = True
     _takes_sparse_gradients = False
 
-    def _check_settings(self, settings: Group) -> None:
+    def _check_settings(self, settings: ParamGroup) -> None:
         raise NotImplementedError
 
-    def _new_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
+    def _new_state(self, param: Tensor, group: ParamGroup) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def _update(self, group: Group, params: list[Tensor], step: int) -> None:
+    def _update(self, group: ParamGroup, params: list[Tensor], step: int) -> None:
         """Updates those of a group's parameters that have a gradient and are at this step."""
         raise NotImplementedError
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         self._check_settings(self.defaults)
-        # A copy, because torch writes its defaults into the dict that it is given.
+        # It is copied, because torch writes its defaults into the dict that it is given.
         super().add_param_group(dict(param_group))
         group = self.param_groups.pop()
         self._check_keys(group)
@@ -61,9 +53,10 @@ class LocalOptimizer(torch.optim.Optimizer):
             )
         self.param_groups.append(group)
 
-    def _check_keys(self, group: Group) -> None:
+    def _check_keys(self, group: ParamGroup) -> None:
         """Refuses a misspelt setting. Other keys may be the caller's own labels, and are kept."""
-        for key in sorted(map(str, group.keys() - self.defaults.keys() - BOOKKEEPING)):
+        unknown = group.keys() - self.defaults.keys() - MEMBER_KEYS - SCHEDULER_KEYS
+        for key in sorted(map(str, unknown)):
             problem = f"{type(self).__name__} has no setting {key!r}"
             if close := difflib.get_close_matches(key, self.defaults, n=1, cutoff=0.85):
                 raise ConfigError(f"{problem}. Did you mean {close[0]}?")
@@ -92,7 +85,7 @@ class LocalOptimizer(torch.optim.Optimizer):
                 "Build the embedding with sparse=False, or use SparseAdam."
             )
 
-    def _count_step(self, group: Group) -> dict[int, list[Tensor]]:
+    def _count_step(self, group: ParamGroup) -> dict[int, list[Tensor]]:
         """The parameters to update, by step: one that once had no gradient lags the others."""
         by_step = defaultdict(list)
         for param in group["params"]:
@@ -101,7 +94,7 @@ class LocalOptimizer(torch.optim.Optimizer):
             state = self.state[param]
             if "step" not in state:
                 state.update(self._new_state(param, group), step=0)
-            # A Python int, so that reading it never waits for the device.
+            # It is a Python int, so that reading it never waits for the device.
             state["step"] += 1
             by_step[state["step"]].append(param)
         return by_step
@@ -121,6 +114,32 @@ class LocalOptimizer(torch.optim.Optimizer):
         groups = [self.defaults | group for group in state_dict["param_groups"]]
         super().load_state_dict({**state_dict, "state": {}, "param_groups": groups})
         self.state.update(state)
+
+
+class AdamVariant(LocalOptimizer):
+    """Keeps the settings and the two moments that every variant of Adam has."""
+
+    def __init__(
+        self, params: ParamsT, lr: float, betas: Any, eps: float, weight_decay: float, **own: Any
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | own)
+
+    def _check_settings(self, settings: ParamGroup) -> None:
+        """Also turns `betas` into a tuple of floats."""
+        require_non_negative(settings, "lr", "eps", "weight_decay")
+        betas = settings["betas"]
+        pair = tuple(betas) if hasattr(betas, "__iter__") else ()
+        valid = len(pair) == 2 and all(is_number(beta) and 0 <= beta < 1 for beta in pair)
+        require(valid, "betas", "two numbers, each at least 0 and below 1", betas)
+        settings["betas"] = tuple(map(float, pair))
+
+    def _new_state(self, param: Tensor, group: ParamGroup) -> dict[str, Tensor]:
+        return {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}
+
+    def _slot(self, param: Tensor) -> Slot:
+        assert param.grad is not None
+        return param, param.grad, self.state[param]["exp_avg"], self.state[param]["exp_avg_sq"]
 
 
 def _restored(name: str, value: Any, param: Tensor) -> Any:
@@ -151,7 +170,7 @@ def require(valid: bool, name: str, expected: str, value: Any) -> None:
         raise ConfigError(f"{name} must be {expected}, not {value!r}.")
 
 
-def require_non_negative(settings: Group, *names: str) -> None:
+def require_non_negative(settings: ParamGroup, *names: str) -> None:
     for name in names:
         value = settings[name]
         require(is_number(value) and value >= 0, name, "a number of at least 0", value)
@@ -159,13 +178,3 @@ def require_non_negative(settings: Group, *names: str) -> None:
 
 def require_flag(name: str, value: Any) -> None:
     require(isinstance(value, bool), name, "true or false", value)
-
-
-def require_adam_settings(settings: Group) -> None:
-    """Checks what every variant of Adam takes, and turns `betas` into a tuple of floats."""
-    require_non_negative(settings, "lr", "eps", "weight_decay")
-    betas = settings["betas"]
-    pair = tuple(betas) if hasattr(betas, "__iter__") else ()
-    valid = len(pair) == 2 and all(is_number(beta) and 0 <= beta < 1 for beta in pair)
-    require(valid, "betas", "two numbers, each at least 0 and below 1", betas)
-    settings["betas"] = tuple(map(float, pair))

@@ -2,15 +2,14 @@
 
 import math
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim.base import Group, LocalOptimizer, require_adam_settings, require_flag
+from trainer.optim.base import AdamVariant, ParamGroup, require_flag
 from trainer.optim.fused import Slot, adam_update
 
 
-class BertAdamW(LocalOptimizer):
+class BertAdamW(AdamVariant):
     """AdamW with optional bias correction, and with the weight decay after the update.
 
     `correct_bias=False` is the optimizer of Devlin et al. 2019, "BERT" (arXiv 1810.04805), whose
@@ -40,30 +39,16 @@ class BertAdamW(LocalOptimizer):
         weight_decay: float = 0.0,
         correct_bias: bool = True,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "correct_bias": correct_bias,
-        }
-        super().__init__(params, defaults)
+        super().__init__(params, lr, betas, eps, weight_decay, correct_bias=correct_bias)
 
-    def _check_settings(self, settings: Group) -> None:
-        require_adam_settings(settings)
+    def _check_settings(self, settings: ParamGroup) -> None:
+        super()._check_settings(settings)
         require_flag("correct_bias", settings["correct_bias"])
 
-    def _new_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
-        return {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}
-
-    def _update(self, group: Group, params: list[Tensor], step: int) -> None:
+    def _update(self, group: ParamGroup, params: list[Tensor], step: int) -> None:
         self._update_slots(group, [self._slot(param) for param in params], step)
 
-    def _slot(self, param: Tensor) -> Slot:
-        assert param.grad is not None
-        return param, param.grad, self.state[param]["exp_avg"], self.state[param]["exp_avg_sq"]
-
-    def _update_slots(self, group: Group, slots: list[Slot], step: int) -> None:
+    def _update_slots(self, group: ParamGroup, slots: list[Slot], step: int) -> None:
         lr, betas = group["lr"], group["betas"]
         shrink = lr * group["weight_decay"]
         # The kernel decays before it steps. Decaying afterwards shrinks the step as well.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +11,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.errors import ConfigError
+from trainer.optim import construct
 from trainer.optim.combined import Combined, is_selective, suited_parameters
-from trainer.optim.construct import (
-    construct_for,
-    not_an_optimizer,
-    on_stand_in,
-    settings_of,
-    try_step,
-)
 from trainer.optim.groups import GroupRules, group_parameters, named_groups
 from trainer.optim.rprop import follow_schedule
 from trainer.registry import OPTIMIZERS, Entry
+from trainer.utils.console import log
 from trainer.utils.validation import (
     NotNegative,
     check_arguments,
@@ -30,8 +24,6 @@ from trainer.utils.validation import (
     parameters_of,
     takes_any_keyword,
 )
-
-log = logging.getLogger("trainer")
 
 GROUP_KEYS = tuple(field.name for field in dataclasses.fields(GroupRules))
 
@@ -77,7 +69,7 @@ class OptimizerRecipe:
     entry: Entry
     arguments: dict[str, Any]
     rules: GroupRules
-    rest: dict[str, Any]  # AdamW's arguments, for the parameters that Muon or SparseAdam leave
+    rest: dict[str, Any]  # AdamW gets these, for the parameters that Muon or SparseAdam leave.
 
     @classmethod
     def read(cls, opts: Mapping[str, Any], seed: int | None = None) -> "OptimizerRecipe":
@@ -122,8 +114,8 @@ class OptimizerRecipe:
             arguments = _check(target, arguments, section)
             # torch judges some values only in a step. What is capturable cannot step on the CPU.
             if self.entry.source == "torch" and not arguments.get("capturable"):
-                try_step(target, arguments, section)
-            return on_stand_in(target, arguments, section)
+                construct.try_step(target, arguments, section)
+            return construct.on_stand_in(target, arguments, section)
 
         optimizer = attempt(target, self.arguments, "optim")
         if is_selective(target):
@@ -150,10 +142,10 @@ class OptimizerRecipe:
             model, self.rules, self.value_of("lr"), self.value_of("weight_decay")
         )
         for group in groups:
-            group.update(_check(target, settings_of(group), "optim.groups"))
+            group.update(_check(target, construct.settings_of(group), "optim.groups"))
         if is_selective(target):
             return self._build_with_rest(model, groups)
-        optimizer = construct_for(model, target, groups, self.arguments, "optim")
+        optimizer = construct.for_model(model, target, groups, self.arguments, "optim")
         if target is torch.optim.Rprop:
             follow_schedule(optimizer)
         return optimizer
@@ -166,7 +158,7 @@ class OptimizerRecipe:
         target, adamw, rest = self.entry.target, torch.optim.AdamW, self._rest_arguments()
         suited = suited_parameters(target, model)
         own = [part for group in groups if (part := _subgroup(group, suited, True))]
-        # Grouped again, so that layer decay and no_decay start from AdamW's own settings.
+        # They are grouped again, so that layer decay and no_decay start from AdamW's settings.
         groups = group_parameters(model, self.rules, rest["lr"], rest["weight_decay"])
         others = [part for group in groups if (part := _subgroup(group, suited, False))]
         reached = {key for group in own for key in group} | parameters_of(adamw).keys()
@@ -177,10 +169,10 @@ class OptimizerRecipe:
                     f"{target.__name__}, so {idle[0]} would have no effect. Remove it."
                 )
             group["name"] = "rest" if group["name"] == "default" else f"rest.{group['name']}"
-        main = construct_for(model, target, own, self.arguments, "optim")
+        main = construct.for_model(model, target, own, self.arguments, "optim")
         if not others:
             return main
-        return Combined([main, construct_for(model, adamw, others, rest, "optim.rest")])
+        return Combined([main, construct.for_model(model, adamw, others, rest, "optim.rest")])
 
 
 def _resolve(name: Any, options: Mapping[str, Any]) -> Entry:
@@ -196,7 +188,7 @@ def _resolve(name: Any, options: Mapping[str, Any]) -> Entry:
         )
     entry = OPTIMIZERS.resolve(name)
     if inspect.isclass(entry.target) and not issubclass(entry.target, Optimizer):
-        raise not_an_optimizer(entry.target)
+        raise construct.not_an_optimizer(entry.target)
     return entry
 
 

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from trainer.errors import ConfigError, did_you_mean
 from trainer.optim import fisher
-from trainer.optim.base import Group, LocalOptimizer, is_integer, is_number, require
+from trainer.optim.base import AdamVariant, ParamGroup, is_integer, is_number, require
 from trainer.optim.bernoulli import WINDOW, thinned
 from trainer.optim.bert_adamw import BertAdamW
 from trainer.optim.fused import Slot
@@ -48,7 +48,7 @@ class ChildTuningAdamW(BertAdamW):
     """
 
     shardable = False  # Masks are drawn and ranked over whole tensors.
-    # The arguments that a resume must not change, because D's mask came from them.
+    # A resume must not change these arguments, because D's mask came from them.
     fixed_settings: tuple[str, ...] = ("mode", "reserve_p", *FISHER_SETTINGS)
 
     def __init__(
@@ -67,11 +67,7 @@ class ChildTuningAdamW(BertAdamW):
         fisher_match: Sequence[str] | None = None,
         fisher_clip: float | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
+        own = {
             "correct_bias": correct_bias,
             "reserve_p": reserve_p,
             "mode": mode,
@@ -80,7 +76,7 @@ class ChildTuningAdamW(BertAdamW):
             "fisher_match": fisher_match,
             "fisher_clip": fisher_clip,
         }
-        LocalOptimizer.__init__(self, params, defaults)
+        AdamVariant.__init__(self, params, lr, betas, eps, weight_decay, **own)
         if mode != TASK_DRIVEN:
             self.fixed_settings = ("mode",)
 
@@ -101,7 +97,7 @@ class ChildTuningAdamW(BertAdamW):
             found = (mask.dtype, mask.shape) if isinstance(mask, Tensor) else type(mask)
             expected = f"a bool tensor of its parameter's shape, {tuple(param.shape)}"
             require(found == (torch.bool, param.shape), "A mask", expected, found)
-        # Copied first, in case the caller built the new mask from the old one.
+        # They are copied first, in case the caller built the new mask from the old one.
         masks = {p: torch.empty_like(p, dtype=torch.bool).copy_(mask) for p, mask in masks.items()}
         for state in self.state.values():
             state.pop("mask", None)
@@ -122,7 +118,7 @@ class ChildTuningAdamW(BertAdamW):
             fisher.fisher_mask(model, covered, passes, settings["reserve_p"], clip)
         )
 
-    def _check_settings(self, settings: Group) -> None:
+    def _check_settings(self, settings: ParamGroup) -> None:
         super()._check_settings(settings)
         mode, share, seed = settings["mode"], settings["reserve_p"], settings["seed"]
         if mode not in (None, TASK_FREE, TASK_DRIVEN):
@@ -159,12 +155,14 @@ class ChildTuningAdamW(BertAdamW):
                 "optimizer.set_gradient_mask(calculate_fisher(...))."
             )
 
-    def _update(self, group: Group, params: list[Tensor], step: int) -> None:
+    def _update(self, group: ParamGroup, params: list[Tensor], step: int) -> None:
         # Masked gradients are copies, so each is used up before the next is made.
         for slots in self._masked_slots(group, params, step):
             self._update_slots(group, slots, step)
 
-    def _masked_slots(self, group: Group, params: list[Tensor], step: int) -> Iterator[list[Slot]]:
+    def _masked_slots(
+        self, group: ParamGroup, params: list[Tensor], step: int
+    ) -> Iterator[list[Slot]]:
         mode, share = group["mode"], group["reserve_p"]
         labels = self._labels(group) if mode == TASK_FREE else {}
         unmasked = []
@@ -182,7 +180,7 @@ class ChildTuningAdamW(BertAdamW):
                 unmasked.append(slot)
         yield unmasked
 
-    def _labels(self, group: Group) -> dict[Tensor, str | int]:
+    def _labels(self, group: ParamGroup) -> dict[Tensor, str | int]:
         """What tells a parameter's masks from the others': its name, or else its position."""
         if "param_names" in group:
             return dict(zip(group["params"], group["param_names"], strict=True))

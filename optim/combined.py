@@ -34,7 +34,7 @@ class Combined(Optimizer):
         return {**super().__getstate__(), "parts": self.parts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # load_state_dict comes here with new groups and a new state
+        super().__setstate__(state)  # load_state_dict brings new groups and a new state here.
         self._share()
 
     def _share(self) -> None:

@@ -8,12 +8,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.errors import ConfigError
+from trainer.optim.base import MEMBER_KEYS
 from trainer.optim.combined import sparse_embeddings
-from trainer.optim.fused import is_sharded
+from trainer.utils.torch_compat import is_sharded
 from trainer.utils.validation import require_arguments
 
-# Where torch's fused kernels are safe. Fused SGD is not: it leaves half-precision weights
-# unchanged, and reads uninitialised momentum after an overflow in the first step.
+# torch's fused kernels are safe on these devices. Fused SGD is not: it leaves half-precision
+# weights unchanged, and reads uninitialised momentum after an overflow in the first step.
 FUSED_ON: dict[Any, set[str]] = {
     torch.optim.Adam: {"cpu", "cuda", "mps"},
     torch.optim.AdamW: {"cpu", "cuda", "mps"},
@@ -21,7 +22,7 @@ FUSED_ON: dict[Any, set[str]] = {
 }
 
 
-def construct_for(
+def for_model(
     model: nn.Module,
     target: Any,
     groups: list[dict[str, Any]],
@@ -32,9 +33,8 @@ def construct_for(
     sparse = sparse_embeddings(model)
     for group in groups:
         if not sparse.isdisjoint(group["params"]):
-            error = _error_in_step(
-                on_stand_in(target, arguments | settings_of(group), section), True
-            )
+            stand_in = on_stand_in(target, arguments | settings_of(group), section)
+            error = _error_in_step(stand_in, sparse=True)
             if error and "sparse" in str(error).lower():
                 raise ConfigError(
                     f"{target.__name__} with these settings cannot take the sparse gradients of "
@@ -55,7 +55,7 @@ def try_step(target: Any, arguments: Mapping[str, Any], section: str) -> None:
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: value for k, value in group.items() if k not in ("name", "params", "param_names")}
+    return {k: value for k, value in group.items() if k not in MEMBER_KEYS}
 
 
 def not_an_optimizer(target: Any) -> ConfigError:

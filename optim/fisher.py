@@ -1,9 +1,9 @@
 """The mask of ChildTuning-D: the weights with the most Fisher information for a task."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from trainer.errors import ConfigError, DataError, did_you_mean
 from trainer.optim.base import is_integer, is_number, require
-from trainer.optim.fused import at_least_float32, is_sharded
+from trainer.optim.fused import at_least_float32
 from trainer.utils.blocks import repeated_blocks
-from trainer.utils.console import progress
-
-log = logging.getLogger("trainer")
+from trainer.utils.console import log, progress
+from trainer.utils.torch_compat import is_sharded
 
 
 def calculate_fisher(
@@ -63,7 +62,8 @@ def calculate_fisher(
     covered = covered_parameters(model, as_fragments("match", match))
 
     def passes() -> Iterator[None]:
-        with progress("Fisher information", _batch_count(data_loader, max_batches)) as advance:
+        total = min(filter(None, (length_hint(data_loader), max_batches)), default=None)
+        with progress("Fisher information", total) as advance:
             for batch in islice(data_loader, max_batches):
                 model.zero_grad()
                 forward_step(model, batch).backward()
@@ -227,14 +227,6 @@ def _borrowed_for_training(model: nn.Module, data_loader: Iterable[Any]) -> Iter
             undo.callback(setattr, param, "grad", param.grad)
         model.train()
         yield
-
-
-def _batch_count(data_loader: Iterable[Any], cap: int | None) -> int | None:
-    try:
-        length = len(data_loader) if isinstance(data_loader, Sized) else None
-    except TypeError:  # A DataLoader over a stream has __len__ but no length.
-        length = None
-    return min((count for count in (length, cap) if count is not None), default=None)
 
 
 def require_share(share: Any) -> None:

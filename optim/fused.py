@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.utils import torch_compat
+
 Slot = tuple[Tensor, ...]
 
 # At this step beta ** step is 0, which turns the kernel's own bias correction off. Each optimizer
@@ -57,11 +59,6 @@ def adagrad_update(slots: Iterable[Slot], *, eps: float, step_size: float, l2: f
             param.addcdiv_(grad, total.sqrt().add_(eps), value=-step_size)
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    # Asking by attribute spares every user the slow import of DTensor.
-    return hasattr(tensor, "to_local")
-
-
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
@@ -75,11 +72,11 @@ def _adam_kernel(
     shrink: float = 0.0,
 ) -> None:
     params, grads, means, squares = map(list, zip(*batch, strict=True))
-    kernel, decay = torch._fused_adam_, l2
+    kernel, decay = torch_compat.fused_adam_, l2
     if shrink and step_size:
-        kernel, decay = torch._fused_adamw_, shrink / step_size
+        kernel, decay = torch_compat.fused_adamw_, shrink / step_size
     elif shrink:  # The kernel multiplies its decay by the step size, which is 0 here.
-        torch._foreach_mul_(params, 1 - shrink)
+        torch_compat.foreach_mul_(params, 1 - shrink)
     kernel(
         params,
         grads,
@@ -101,7 +98,7 @@ def _adagrad_kernel(
     batch: list[Slot], eps: float = 1.0, step_size: float = 0.0, l2: float = 0.0
 ) -> None:
     params, grads, totals = map(list, zip(*batch, strict=True))
-    torch._fused_adagrad_(
+    torch_compat.fused_adagrad_(
         params,
         grads,
         totals,
@@ -134,7 +131,7 @@ def _sort_by_route(
 
 def _local_and_real(slot: tuple[Any, ...]) -> Slot:
     """The updates are elementwise, so a shard, or a complex number's parts, can stand alone."""
-    if is_sharded(slot[0]):
+    if torch_compat.is_sharded(slot[0]):
         param, grad, *state = slot
         if grad.placements != param.placements:
             grad = grad.redistribute(placements=param.placements)

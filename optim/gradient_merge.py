@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trainer.errors import ConfigError
 from trainer.optim.base import is_integer, is_number, require, require_flag
+from trainer.utils.torch_compat import uncompiled
 from trainer.utils.validation import needs_argument
 
 
@@ -47,7 +48,7 @@ class GradientMerge:
     -12.0
     """
 
-    # Makes `scaler.step(merged)` announce itself, where it would otherwise silently unscale the
+    # This lets `step` notice `scaler.step(merged)`, which would otherwise silently unscale the
     # earlier passes' gradients again and again.
     _step_supports_amp_scaling = True
 
@@ -79,7 +80,7 @@ class GradientMerge:
         self.scheduler = scheduler
         self.clip_norm = clip_norm
         self._pending = 0
-        # While `.grad` holds this process's share only: its (rank, number of processes).
+        # This is (rank, world size) for as long as `.grad` holds only this rank's gradients.
         self._local_to: tuple[int, int] | None = None
         self._ddp: DistributedDataParallel | None = None
         self._watch: RemovableHandle | None = None
@@ -106,13 +107,13 @@ class GradientMerge:
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         """Encloses a forward and backward pass. Does nothing unless the model is in DDP."""
-        model = getattr(model, "_orig_mod", model)  # Looks through torch.compile.
+        model = uncompiled(model)
         if not isinstance(model, DistributedDataParallel):
             yield
             return
         self._ddp = model
         if self._pending + 1 < self.k_steps:
-            self._local_to = self._place()
+            self._local_to = self._rank_and_world_size()
             with model.no_sync():
                 yield
         else:
@@ -149,7 +150,7 @@ class GradientMerge:
             return
         self._stop_watching()
         if self._local_to is not None:
-            self._average_over_processes()
+            self._average_over_ranks()
         if self.avg and self._pending > 1:
             for param in self._params():
                 if param.grad is not None:
@@ -180,7 +181,7 @@ class GradientMerge:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores all that `state_dict` holds. Call it with the model on its final device."""
         local_to = state_dict["local_to"]
-        if local_to is not None and tuple(local_to) != self._place():
+        if local_to is not None and tuple(local_to) != self._rank_and_world_size():
             raise ConfigError(
                 f"This state holds the unshared gradients of process {local_to[0]} of "
                 f"{local_to[1]}. Load each process's own state, or flush() before saving."
@@ -197,7 +198,7 @@ class GradientMerge:
         self.k_steps, self.avg = state_dict["k_steps"], state_dict["avg"]
         self._pending = state_dict["pending"]
         self._stop_watching()
-        self._local_to = None if local_to is None else self._place()
+        self._local_to = None if local_to is None else self._rank_and_world_size()
         for index, param in enumerate(self._params()):
             grad = state_dict["gradients"].get(index)
             if grad is None or grad.is_sparse:
@@ -233,7 +234,7 @@ class GradientMerge:
         self.scaler.update()
         return self.scaler.get_scale() >= scale
 
-    def _average_over_processes(self) -> None:
+    def _average_over_ranks(self) -> None:
         """Does DDP's averaging, for a window that ends before the pass that would have done it."""
         group = None if self._ddp is None else self._ddp.process_group
         params = self._params()
@@ -246,7 +247,7 @@ class GradientMerge:
                 dist.all_reduce(param.grad.div_(dist.get_world_size(group)), group=group)
         self._local_to = None
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_world_size(self) -> tuple[int, int]:
         return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
     def _params(self) -> list[Tensor]:

@@ -137,7 +137,7 @@ def _layer_depths(model: nn.Module) -> tuple[dict[str, int], int]:
     for name, parameter in model.named_parameters():
         reached = block_depth.get(id(parameter), reached)
         past_last = reached == len(blocks) and id(parameter) not in block_depth
-        depths[name] = reached + past_last
+        depths[name] = reached + 1 if past_last else reached
     return depths, len(blocks) + 1
 
 

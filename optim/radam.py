@@ -2,15 +2,15 @@
 
 import math
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim.base import Group, LocalOptimizer, require_adam_settings, require_flag
+from trainer.optim.base import AdamVariant, ParamGroup, require_flag
 from trainer.optim.fused import adam_update
+from trainer.utils.torch_compat import foreach_add_
 
 
-class FusedRAdam(LocalOptimizer):
+class FusedRAdam(AdamVariant):
     """Adam with a built-in warm-up: the same updates as `torch.optim.RAdam`, in one fused pass.
 
     From Liu et al. 2020, "On the Variance of the Adaptive Learning Rate and Beyond"
@@ -46,38 +46,26 @@ class FusedRAdam(LocalOptimizer):
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "decoupled_weight_decay": decoupled_weight_decay,
-        }
-        super().__init__(params, defaults)
+        super().__init__(
+            params, lr, betas, eps, weight_decay, decoupled_weight_decay=decoupled_weight_decay
+        )
 
-    def _check_settings(self, settings: Group) -> None:
-        require_adam_settings(settings)
+    def _check_settings(self, settings: ParamGroup) -> None:
+        super()._check_settings(settings)
         require_flag("decoupled_weight_decay", settings["decoupled_weight_decay"])
 
-    def _new_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
-        return {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}
-
-    def _update(self, group: Group, params: list[Tensor], step: int) -> None:
+    def _update(self, group: ParamGroup, params: list[Tensor], step: int) -> None:
         lr, betas, decay = group["lr"], group["betas"], group["weight_decay"]
         l2, shrink = (0.0, lr * decay) if group["decoupled_weight_decay"] else (decay, 0.0)
         rate = lr / (1 - betas[0] ** step)
-        means = [self.state[param]["exp_avg"] for param in params]
-        slots: list = [
-            (param, param.grad, mean, self.state[param]["exp_avg_sq"])
-            for param, mean in zip(params, means, strict=True)
-        ]
+        slots = [self._slot(param) for param in params]
         if (factor := _rectification(betas[1], step)) is not None:
             size = rate * factor
             adam_update(slots, betas=betas, eps=group["eps"], step_size=size, l2=l2, shrink=shrink)
         else:
-            # Only the moments and the decay, then a step of plain momentum.
+            # The kernel updates only the moments and the decay. The step is plain momentum.
             adam_update(slots, betas=betas, eps=1.0, step_size=0.0, l2=l2, shrink=shrink)
-            torch._foreach_add_(params, means, alpha=-rate)
+            foreach_add_(params, [mean for _, _, mean, _ in slots], alpha=-rate)
 
 
 def _rectification(beta2: float, step: int) -> float | None:

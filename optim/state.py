@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.optim.fused import is_sharded
+from trainer.optim.base import MEMBER_KEYS, SCHEDULER_KEYS
+from trainer.utils.torch_compat import is_sharded
 from trainer.utils.validation import parameters_of
 
-# Keys of a group that describe this process's optimizer, and never come from a checkpoint.
-_LOCAL_KEYS = {"name", "params", "param_names", "fused", "foreach"}
-_SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
+# These keys of a group describe this launch's optimizer, and never come from a checkpoint.
+_LOCAL_KEYS = MEMBER_KEYS | {"fused", "foreach"}
 
 
 class NamedOptimizerState:
@@ -57,7 +57,7 @@ class NamedOptimizerState:
             classes = [kind for part in parts for kind in type(part).__mro__[:-1]]
             arguments = {name for kind in classes for name in parameters_of(kind)}
             defaults = {key for part in parts for key in part.defaults}
-            keep |= {"lr", *_SCHEDULER_KEYS, *defaults & arguments}
+            keep |= {"lr", *SCHEDULER_KEYS, *defaults & arguments}
         saved_groups = {group.get("name"): group for group in saved["groups"]}
         for group in packed["param_groups"]:
             old = saved_groups.get(group.get("name"), {})
@@ -77,7 +77,7 @@ class NamedOptimizerState:
 
 
 def _placed_like(parameter: Any, value: Any) -> Any:
-    """For a sharded parameter, this process's part of a state tensor that was saved whole."""
+    """For a sharded parameter, this rank's shard of a state tensor that was saved whole."""
     whole = isinstance(value, Tensor) and not is_sharded(value) and value.shape == parameter.shape
     if not (whole and is_sharded(parameter)):
         return value

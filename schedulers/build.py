@@ -1,7 +1,6 @@
 """Builds a scheduler from a plain dict of options."""
 
 import itertools
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,6 +12,7 @@ from trainer.errors import ConfigError
 from trainer.registry import SCHEDULERS, Entry
 from trainer.schedulers.defaults import HORIZON_KEYS, fill_defaults
 from trainer.schedulers.warmup import Warmup, takes_metric
+from trainer.utils.console import log
 from trainer.utils.instantiate import import_object
 from trainer.utils.validation import (
     Count,
@@ -26,8 +26,6 @@ from trainer.utils.validation import (
     parameters_of,
     require_arguments,
 )
-
-log = logging.getLogger("trainer")
 
 WARMUP_KEYS = ("warmup_proportion", "num_warmup_steps")
 
@@ -95,7 +93,8 @@ class SchedulerRecipe:
         for key in ("lr_lambda", "scale_fn"):
             if isinstance(options.get(key), str):
                 options[key] = import_object(options[key])
-        skip = int(entry.target is not lr_scheduler.ChainedScheduler)  # its optimizer comes last
+        # ChainedScheduler takes its optimizer last.
+        skip = 0 if entry.target is lr_scheduler.ChainedScheduler else 1
         arguments = check_arguments(
             entry.target, options, "sched", skip=skip, also_known=WARMUP_KEYS, complete=False
         )
@@ -145,9 +144,8 @@ class SchedulerRecipe:
             )
         try:
             if target in (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
-                scheduler = _build_composite(
-                    target, arguments, optimizer, self._horizon(total_steps)
-                )
+                horizon = self._horizon(total_steps)
+                scheduler = _build_composite(target, arguments, optimizer, horizon)
             else:
                 scheduler = target(optimizer, **arguments)
         except ConfigError:

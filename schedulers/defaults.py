@@ -21,10 +21,8 @@ def fill_defaults(
 
     if target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR):
         _fill_cycle(target, arguments, optimizer)
-    if {"min_lr", "min_lr_rate"} <= accepted.keys() and not {
-        "min_lr",
-        "min_lr_rate",
-    } & given.keys():
+    floor_keys = {"min_lr", "min_lr_rate"}
+    if floor_keys <= accepted.keys() and floor_keys.isdisjoint(given):
         arguments["min_lr_rate"] = 0.1
     if target.__name__ == "GreedyLR":
         # Its own floor of 1e-3 lies above most rates, which it could then never lower.
@@ -40,7 +38,7 @@ def _by_horizon(target: Any, given: dict[str, Any], horizon: int) -> dict[str, A
     defaults: dict[str, Any] = dict.fromkeys(HORIZON_KEYS, horizon)
     after_warmup = max(0, horizon - given.get("num_warmup_steps", 0))
     if "steps_per_epoch" in given or "num_stable_steps" in given:
-        defaults.clear()  # the length was given another way
+        defaults.clear()  # The length was given in another way.
     defaults |= {
         "num_decay_steps": min(max(1, horizon // 5), after_warmup),
         "step_size_up": max(1, horizon // 8),
@@ -74,9 +72,8 @@ def _fill_cycle(target: Any, arguments: dict[str, Any], optimizer: Optimizer) ->
 
 
 def _check_cycle_covers_run(arguments: dict[str, Any], horizon: int) -> None:
-    length = arguments.get("total_steps") or arguments.get("epochs", 0) * arguments.get(
-        "steps_per_epoch", 0
-    )
+    by_epochs = arguments.get("epochs", 0) * arguments.get("steps_per_epoch", 0)
+    length = arguments.get("total_steps") or by_epochs
     if 0 < length < horizon:
         raise ConfigError(
             f"OneCycleLR would end after {length} of the run's {horizon} steps, and cannot go on. "

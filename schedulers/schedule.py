@@ -10,15 +10,15 @@ from torch.optim.lr_scheduler import LambdaLR
 from trainer.errors import ConfigError
 from trainer.schedulers.build import SchedulerRecipe
 from trainer.schedulers.warmup import Warmup, takes_metric
+from trainer.utils.torch_compat import mark_as_stepped
 from trainer.utils.validation import needs_argument, parameters_of
 
-# What a metric-driven scheduler has learnt from the evaluations so far, as opposed to its settings.
+# These hold what a metric-driven scheduler has learnt from the evaluations so far.
 _EVIDENCE = ("best", "num_bad_epochs", "num_good_epochs", "cooldown_counter", "warmup_counter")
 
 
 class Schedule:
-    """A scheduler as the trainer drives it: `advance` after each step, `observe` after each
-    evaluation."""
+    """The trainer calls `advance` after each step, and `observe` after each evaluation."""
 
     def __init__(
         self, recipe: SchedulerRecipe, optimizer: Optimizer, total_steps: int, mode: str
@@ -40,7 +40,7 @@ class Schedule:
         self.takes_metric = takes_metric(self.scheduler)
         self.updates = 0
         # The schedule also moves on steps that update nothing, which torch would warn about.
-        optimizer._opt_called = True  # type: ignore[attr-defined]
+        mark_as_stepped(optimizer)
 
     def advance(self) -> None:
         """Moves on by one update."""
@@ -73,7 +73,7 @@ class Schedule:
             "total_steps": self.total_steps,
             "lr": self.rates()["lr"],
             "scheduler": self.scheduler.state_dict(),
-            # Enough for another metric-driven scheduler to carry on: see `seek`.
+            # With these two, `seek` lets another metric-driven scheduler carry on.
             "reduction": first / built if warm and built else None,
             "evidence": {k: v for k, v in vars(self._innermost).items() if warm and k in _EVIDENCE},
         }
@@ -86,7 +86,8 @@ class Schedule:
     def seek(self, state: dict[str, Any], same_metric: bool) -> None:
         """Goes to where this new schedule stands after as many updates as the saved one made."""
         updates = state["updates"]
-        if type(self.scheduler) is LambdaLR and updates:  # a closed form, so nothing to replay
+        # LambdaLR is a closed form, so only the last update has to be replayed.
+        if type(self.scheduler) is LambdaLR and updates:
             self.updates = self.scheduler.last_epoch = updates - 1
         with warnings.catch_warnings(action="ignore"):
             while self.updates < updates:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from trainer.errors import ConfigError, did_you_mean
 from trainer.optim import build_optimizer
 from trainer.schedulers.build import SchedulerRecipe, resolve_scheduler
 from trainer.schedulers.defaults import HORIZON_KEYS
+from trainer.utils.torch_compat import has_scaled_a_loss, tree_map_only
 from trainer.utils.validation import Count, NotNegative, coerce, parameters_of, takes_any_keyword
 
 DEFAULT_OPTIMIZER = {"name": "AdamW", "correct_bias": False, "weight_decay": 0.01}
@@ -71,7 +71,7 @@ def initialize_optimizer(
         warnings.warn("learning_rate replaces the lr in optimizer_opts.", stacklevel=2)
     schedule = {"num_training_steps": horizon, **coerce(schedule_opts, dict, "schedule_opts")}
 
-    # Placed first, because the device and dtype decide which kernel the optimizer gets.
+    # The model moves first, because the device and dtype decide which kernel the optimizer gets.
     model = _place(model, device, _amp_level(use_amp))
     options["no_decay"] = _matching_fragments(model, options.get("no_decay") or [])
     optimizer = build_optimizer(model, options)
@@ -135,8 +135,8 @@ def optimize_model(
         model = WrappedDataParallel(model)
 
     if level != "O0":
-        # Not a hook, since scripts call model.forward directly, and on the wrapper, since
-        # DataParallel's replicas would all run a patched forward on the first GPU's weights.
+        # A hook would miss scripts that call model.forward directly. The wrapper is patched, since
+        # DataParallel's replicas would all run the model's patch on the first GPU's weights.
         in_fp16 = functools.partial(_forward_in_fp16, model.forward, device.type, level == "O3")
         model.forward = functools.update_wrapper(in_fp16, model.forward)
     if optimizer is not None:
@@ -151,7 +151,7 @@ class _ReachesModule(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name == "module":  # not set yet, as while unpickling
+            if name == "module":  # It is not set yet, as happens while unpickling.
                 raise
             return getattr(self.module, name)
 
@@ -233,7 +233,7 @@ def _attach_scaler(optimizer: Any, device: torch.device, enabled: bool) -> None:
 
 
 def _warn_if_unscaled(optimizer: Any, *_: Any) -> None:
-    if optimizer.scaler.is_enabled() and optimizer.scaler._scale is None:
+    if optimizer.scaler.is_enabled() and not has_scaled_a_loss(optimizer.scaler):
         warnings.warn(
             "Small fp16 gradients vanish unless the loss is scaled, and optimizer.scaler has not "
             "been used. Call optimizer.scaler.scale(loss).backward(), .step(optimizer) and "

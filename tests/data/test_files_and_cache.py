@@ -87,8 +87,8 @@ def test_an_interrupted_preparation_leaves_nothing_to_be_mistaken_for_data(folde
 
     with pytest.raises(KeyboardInterrupt):
         cached("key", interrupted)
-    (folder / "cache/key.partial").mkdir()  # as a killed process leaves it
-    (folder / "cache/key.partial/half").touch()
+    (folder / "cache/.key.partial").mkdir()  # as a killed process leaves it
+    (folder / "cache/.key.partial/half").touch()
     assert [path.name for path in cached("key", lambda to: (to / "all").touch()).iterdir()] == [
         "all"
     ]

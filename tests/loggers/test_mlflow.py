@@ -59,7 +59,7 @@ def test_one_mlflow_run_holds_every_record_once(in_tmp):
     copy = shutil.copytree(moved, in_tmp / "copy")
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "acc@1 (%)": 0.5, "/../x": null}\n{"step": 10, "torn')
-    upload = Upload(copy, in_tmp, {"task.a[0]": "é" * 9000}, 8)
+    upload = Upload(copy, {"task.a[0]": "é" * 9000}, 8)
     list(upload.send_new_records())
     assert upload.run_id != found.info.run_id
     assert client.get_run(upload.run_id).data.metrics["acc_1 ___"] == 0.5

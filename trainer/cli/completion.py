@@ -57,8 +57,7 @@ def candidates(line: str) -> list[str]:
         return []
     word, found = last.removesuffix("\0"), set()
     with suppress(TrainerError, OSError):  # Half a command may well be a wrong one.
-        for each in _all_candidates(earlier, word):
-            found.add(each)
+        found.update(_all_candidates(earlier, word))
     return sorted(each for each in found if each.startswith(word) and _PLAIN.fullmatch(each))
 
 

@@ -43,11 +43,16 @@ def _arguments(entry: Entry, group: str) -> str:
             entry = resolve_scheduler(f"{entry.source}:{entry.name}")
         except ConfigError as refusal:
             return str(refusal)
-    return " ".join(
-        name if each.default is inspect.Parameter.empty else f"{name}={shown(each.default)}"
-        for name, each in parameters_of(entry.target).items()
-        if name not in ("params", "optimizer")
-    )
+    parameters = parameters_of(entry.target).values()
+    return " ".join(_as_typed(p) for p in parameters if p.name not in ("params", "optimizer"))
+
+
+def _as_typed(parameter: inspect.Parameter) -> str:
+    """A number keeps all its digits and its point, which shows that it need not be whole."""
+    name, default = parameter.name, parameter.default
+    if default is parameter.empty:
+        return name
+    return f"{name}={default if isinstance(default, float) else shown(default)}"
 
 
 def _print(text: str, indent: int) -> None:

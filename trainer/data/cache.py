@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import xxhash
 from filelock import FileLock
 
 from trainer.errors import DataError
+from trainer.utils.files import staged_write
 
 
 def cache_root() -> Path:
@@ -35,31 +35,15 @@ def cached(key: str, prepare: Callable[[Path], None]) -> Path:
     folder = cache_root() / key
     if folder.is_dir():
         return folder
-    staging = folder.with_name(f"{key}.partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f"{key}.lock")):
             if not folder.is_dir():
-                _fill(staging, prepare)
-                staging.rename(folder)
+                with staged_write(folder, folder=True) as staging:
+                    prepare(staging)
     except OSError as error:
         raise DataError(
             f"Prepared data cannot be written to {folder.parent}: {error.strerror or error}. "
             "Set TRAINER_CACHE to a writable folder with free space."
         ) from None
     return folder
-
-
-def _fill(staging: Path, prepare: Callable[[Path], None]) -> None:
-    shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
-    staging.mkdir()
-    try:
-        prepare(staging)
-        # Otherwise a power cut could leave a complete-looking folder of empty files.
-        for path in staging.rglob("*"):
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-    except BaseException:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise

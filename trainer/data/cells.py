@@ -11,7 +11,7 @@ from trainer.utils.formatting import quoted
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-# Keyed by the decimal mark: a number whose thousands are grouped by the other mark or by spaces.
+# For each decimal mark, this matches thousands that are grouped by the other mark or by spaces.
 GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}([,' ]\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([.' ]\d{3})+(,\d*)?"),

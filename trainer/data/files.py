@@ -8,8 +8,7 @@ from pathlib import Path
 import xxhash
 
 from trainer.errors import DataError, did_you_mean
-
-CHUNK_BYTES = 1 << 20
+from trainer.utils.files import file_checksum
 
 
 def find_files(spec: str | Sequence[str], key: str) -> list[Path]:
@@ -34,14 +33,10 @@ def checksum(paths: Iterable[Path]) -> str:
     """A checksum of the files' contents in this order, whatever their names and places."""
     total = xxhash.xxh3_128()
     for path in paths:
-        one = xxhash.xxh3_128()
         try:
-            with path.open("rb") as file:
-                while chunk := file.read(CHUNK_BYTES):
-                    one.update(chunk)
+            total.update(file_checksum(path))
         except OSError as error:
             raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-        total.update(one.digest())
     return total.hexdigest()
 
 

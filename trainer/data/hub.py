@@ -2,13 +2,12 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import DataError
-from trainer.utils.console import console
+from trainer.utils.console import console, logger_set_to
 
 PREFIX = "hf://"
 SECONDS_TO_ANSWER = 15
@@ -38,7 +37,7 @@ def load_dataset(spec: str, key: str, default_split: str) -> Any:
         with quiet_hub():
             split = parts["split"] or default_split
             return datasets.load_dataset(parts["name"], parts["config"], split=split)
-    except Exception as error:  # each layer between here and the network has its own kinds
+    except Exception as error:  # Each layer down to the network has errors of its own.
         raise DataError(f"{key}: {spec} {why_unavailable(error, 'data set')}") from None
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
@@ -50,21 +49,14 @@ def is_reachable() -> bool:
 
     try:
         get_session().head(constants.ENDPOINT, timeout=SECONDS_TO_ANSWER, follow_redirects=False)
-    except Exception:  # which kinds depends on the client's version
+    except Exception:  # The kinds of error depend on the client's version.
         return False
     return True
 
 
-@contextmanager
-def quiet_hub() -> Iterator[None]:
+def quiet_hub() -> AbstractContextManager[None]:
     """Holds back the client's report of each retry; the outcome gets one message of ours."""
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    return logger_set_to(logging.getLogger("huggingface_hub"), logging.ERROR)
 
 
 def why_unavailable(error: BaseException, what: str) -> str:

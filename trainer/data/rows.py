@@ -32,9 +32,9 @@ class RowSource(NamedTuple):
 class Row(NamedTuple):
     origin: RowSource
     number: int
-    values: list[Any]  # of the columns that were asked for, in that order
-    cells: dict[str, Any]  # of every column, under the file's own names
-    continues: bool = False  # a piece of a long document, with more to come
+    values: list[Any]  # These belong to the columns that were asked for, in that order.
+    cells: dict[str, Any]  # It has every column, under the file's own names.
+    continues: bool = False  # The row is a piece of a long document, with more to come.
 
     @property
     def place(self) -> str:
@@ -43,7 +43,7 @@ class Row(NamedTuple):
 
 class Column(NamedTuple):
     name: str
-    setting: str  # the config key that names it, such as task.label
+    setting: str  # This config key names the column, as task.label does.
 
 
 @dataclass
@@ -51,9 +51,9 @@ class ColumnRequest:
     """The columns to read. Readers add a note for whatever they skip or have to decide."""
 
     columns: Sequence[Column]
-    header: Sequence[str] | None = None  # for files without one
-    other_columns: bool = False  # whether `Row.cells` has to be complete
-    documents: bool = False  # a plain text file is one document, not one row for each line
+    header: Sequence[str] | None = None  # It names the columns of files that have no header.
+    other_columns: bool = False  # It asks for every column in `Row.cells`.
+    documents: bool = False  # It reads a plain text file as one document, not as a row per line.
     notes: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:

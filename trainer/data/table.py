@@ -103,7 +103,7 @@ def _not_empty(rows: Iterator[Row], name: str, request: ColumnRequest, files: in
     if first := next(rows, None):
         yield first
         yield from rows
-    elif request.documents and files > 1:  # such as __init__.py in a folder of source code
+    elif request.documents and files > 1:  # A folder of source code may have an empty __init__.py.
         request.note("skipped empty files")
     else:
         raise DataError(f"{name} is empty: it has no rows. Export it again, or leave it out.")

@@ -2,9 +2,8 @@
 
 import csv
 import json
-import math
-import os
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -12,6 +11,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from trainer.errors import ConfigError, DataError
+from trainer.utils.files import staged_write
+from trainer.utils.formatting import json_safe
 
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 SIGNED_NUMBER = re.compile(r"[+-](\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?%?")
@@ -32,23 +33,19 @@ def write_rows(rows: Iterable[dict[str, Any]], path: Path | None) -> int:
     if path.is_dir():
         raise ConfigError(f"Cannot write {path}: it is a folder. Give the name of a file.")
     target = path.resolve()
-    staged = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with staged.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                if suffix in (".csv", ".tsv"):
-                    count = _write_table(rows, file, "," if suffix == ".csv" else "\t")
-                else:
-                    count = (_write_json if suffix == ".json" else _write_json_lines)(rows, file)
+        with (
+            staged_write(target) as staged,
+            staged.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
             if target.exists():
-                staged.chmod(target.stat().st_mode)
-            staged.replace(target)
-        finally:
-            staged.unlink(missing_ok=True)
+                shutil.copymode(target, staged)
+            if suffix in (".csv", ".tsv"):
+                return _write_table(rows, file, "," if suffix == ".csv" else "\t")
+            return _write_json(rows, file) if suffix == ".json" else _write_json_lines(rows, file)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {error.strerror or error}.") from None
-    return count
 
 
 def _write_json_lines(
@@ -64,9 +61,8 @@ def _write_json_lines(
 def _write_json(rows: Iterable[dict[str, Any]], file: TextIO) -> int:
     count = 0
     file.write("[")
-    for row in rows:
-        file.write(("," if count else "") + "\n" + _json(row))
-        count += 1
+    for count, row in enumerate(rows, start=1):
+        file.write(("\n" if count == 1 else ",\n") + _json(row))
     file.write("\n]\n")
     return count
 
@@ -101,15 +97,6 @@ def _cell(value: Any) -> str:
 
 
 def _json(value: Any, ascii_only: bool = False) -> str:
-    text = json.dumps(_finite(value), ensure_ascii=ascii_only, default=str)
+    text = json.dumps(json_safe(value), ensure_ascii=ascii_only, default=str)
     # Half of a character can only be written as an escape.
     return text.encode(errors="backslashreplace").decode()
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-Record = dict[str, Any]  # One line of metrics.jsonl.
+Record = dict[str, Any]  # This is one line of metrics.jsonl.
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,12 @@ class Start:
     folder: Path
     config: dict[str, Any]
     step: int
-    # False after a crash, a fork or a changed config: the tracker then catches up from the history.
+    # It is false after a crash, a fork or a change. The tracker then catches up from the history.
     in_step: bool
 
 
 class Logger:
-    """Loggers run in the main process only."""
+    """Loggers run on rank 0 only."""
 
     @staticmethod
     def check() -> None:

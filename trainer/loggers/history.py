@@ -29,7 +29,7 @@ class History(Logger):
             os.fsync(self._file.fileno())
 
     def close(self, status: str) -> None:
-        with suppress(OSError):  # a full disk, which `record` has reported
+        with suppress(OSError):  # If the disk is full, `record` has reported it.
             self._file.close()
 
 

@@ -15,20 +15,24 @@ from pathlib import Path
 
 from trainer.config.roles import Role
 from trainer.config.schema import flatten, has_role
-from trainer.data.cache import cache_root
 from trainer.errors import ConfigError
 from trainer.loggers.base import Logger, Record, Start
 from trainer.utils.console import log
 
-SECONDS_TO_WAIT = 30  # at the end, for a tracker that has given no sign of trouble
+SECONDS_TO_WAIT = 30  # A run's end waits this long for a tracker that seems to work.
 SECONDS_TO_WAIT_WHEN_STOPPED = 10
+START_UPLOADER = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from trainer.loggers.mlflow_uploader import main; main()"
+)
 
 
 class MLflow(Logger):
     @staticmethod
     def check() -> None:
         uri = os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:"
-        for name in ("mlflow", *["sqlalchemy", "alembic"] * uri.startswith("sqlite:")):
+        needed = ["mlflow", "sqlalchemy", "alembic"] if uri.startswith("sqlite:") else ["mlflow"]
+        for name in needed:
             if importlib.util.find_spec(name) is None:
                 raise ConfigError(
                     f"log.to names mlflow, and {name} is not installed. "
@@ -41,26 +45,25 @@ class MLflow(Logger):
         }
         self._is_down = False
         self._uploader = subprocess.Popen(
-            # With -P, this very file cannot take the place of the mlflow package.
-            [sys.executable, "-P", Path(__file__).with_name("mlflow_uploader.py")],
+            # With -P, a user's file cannot take the place of a module.
+            [sys.executable, "-P", "-c", START_UPLOADER, Path(__file__).parents[2]],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={"MLFLOW_DISABLE_TELEMETRY": "true", **os.environ},
-            start_new_session=True,  # out of reach of Ctrl-C, so that it can send the rest
+            start_new_session=True,  # Ctrl-C must not reach it, so that it can send the rest.
         )
-        assert self._uploader.stdout
-        self._reports = self._uploader.stdout
+        assert self._uploader.stdin and self._uploader.stdout
+        self._requests, self._reports = self._uploader.stdin, self._uploader.stdout
         os.set_blocking(self._reports.fileno(), False)
-        folder, cache = str(start.folder.resolve()), str(cache_root())
-        self._send({"folder": folder, "cache": cache, "settings": settings, "step": start.step})
+        self._send({"folder": start.folder.resolve(), "settings": settings, "step": start.step})
 
     def record(self, record: Record) -> None:
         self._pass_on_reports()
 
     def close(self, status: str) -> None:
-        if isinstance(sys.exception(), KeyboardInterrupt):  # the second Ctrl-C waits for nothing
+        if isinstance(sys.exception(), KeyboardInterrupt):  # A second Ctrl-C waits for nothing.
             return
         self._send({"status": status})
         wait = SECONDS_TO_WAIT_WHEN_STOPPED if status == "stopped" else SECONDS_TO_WAIT
@@ -77,14 +80,12 @@ class MLflow(Logger):
             )
         elif self._uploader.returncode:
             log.warning("MLflow is not up to date. metrics.jsonl has every record.")
-        assert self._uploader.stdin
-        self._uploader.stdin.close()
+        self._requests.close()
         self._reports.close()
 
     def _send(self, message: dict[str, object]) -> None:
-        assert self._uploader.stdin
-        with suppress(OSError):  # it has died, which `close` reports
-            self._uploader.stdin.write(json.dumps(message, default=str).encode() + b"\n")
+        with suppress(OSError):  # If the uploader has died, `close` reports it.
+            self._requests.write(json.dumps(message, default=str).encode() + b"\n")
 
     def _pass_on_reports(self) -> None:
         for line in (self._reports.read() or b"").decode(errors="replace").splitlines():

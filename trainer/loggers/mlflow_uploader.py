@@ -1,4 +1,4 @@
-"""The process that copies a run's history to MLflow. It starts as a script, without the trainer.
+"""The process that copies a run's history to MLflow.
 
 It reads two lines of JSON from stdin: the run, and at the end its status. It writes a line to
 stdout whenever the tracker comes up or goes down.
@@ -19,6 +19,10 @@ from typing import Any
 
 from filelock import FileLock
 
+from trainer.data.cache import cache_root
+from trainer.loggers.history import HISTORY
+from trainer.utils.files import staged_write
+
 SECONDS_BETWEEN_UPLOADS = 2
 SECONDS_BETWEEN_RETRIES = 10
 SECONDS_STUCK_AFTER_THE_END = 60
@@ -32,15 +36,15 @@ STATUSES = {"finished": "FINISHED", "early_stopped": "FINISHED", "failed": "FAIL
 class Upload:
     """One connection. It asks the tracker what is there, so it can start over after any fault."""
 
-    def __init__(self, folder: Path, cache: Path, settings: dict[str, Any], step: int) -> None:
+    def __init__(self, folder: Path, settings: dict[str, Any], step: int) -> None:
         import mlflow
 
         self._folder, self._position = folder, 0
-        self.place = re.sub(r"//[^/]*@", "//", mlflow.get_tracking_uri())  # without a password
+        self.uri = re.sub(r"//[^/]*@", "//", mlflow.get_tracking_uri())  # This drops a password.
         with ExitStack() as locks:
-            if self.place.startswith("sqlite:"):  # two runs that create it at once would break it
+            if self.uri.startswith("sqlite:"):  # Two runs that create it at once would break it.
                 with suppress(OSError):
-                    locks.enter_context(FileLock(cache / "mlflow.lock"))
+                    locks.enter_context(FileLock(cache_root() / "mlflow.lock"))
             self._client = mlflow.MlflowClient()
             run = self._earlier_run() or self._new_run()
         self.run_id = run.info.run_id
@@ -81,7 +85,7 @@ class Upload:
         try:
             run = self._client.get_run(run_id)
         except MlflowException as error:
-            if error.error_code == "RESOURCE_DOES_NOT_EXIST":  # it is in another tracker
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":  # The run is in another tracker.
                 return None
             raise
         # A folder that was moved is the same run. One that was copied is a new one.
@@ -98,14 +102,14 @@ class Upload:
                 found = self._client.get_experiment_by_name(name)
                 experiment = found.experiment_id if found else self._client.create_experiment(name)
             except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # by another job, just now
+                # Another job may have just created it.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
                 experiment = self._client.get_experiment_by_name(name).experiment_id
         name = _text(f"{self._folder.parent.name}/{self._folder.name}")[-250:]
         run = self._client.create_run(experiment, run_name=name)
-        staged = self._folder / ".mlflow.json.partial"
-        staged.write_text(json.dumps({"run_id": run.info.run_id}) + "\n")
-        staged.replace(self._folder / "mlflow.json")
+        with staged_write(self._folder / "mlflow.json") as staged:
+            staged.write_text(json.dumps({"run_id": run.info.run_id}) + "\n")
         return run
 
     def _log_settings(self, run: Any, settings: dict[str, Any], step: int) -> None:
@@ -128,7 +132,7 @@ class Upload:
 
     def _read(self) -> list[dict[str, Any]]:
         records: list[dict[str, Any]] = []
-        with (self._folder / "metrics.jsonl").open("rb") as file:
+        with (self._folder / HISTORY).open("rb") as file:
             file.seek(self._position)
             while len(records) < RECORDS_PER_UPLOAD and (line := file.readline()).endswith(b"\n"):
                 self._position += len(line)
@@ -138,41 +142,39 @@ class Upload:
 
 
 class StatusWatcher(threading.Thread):
-    """Waits for the run's status, and then ends this process if it makes no more headway."""
+    """Waits for the run's status, and then ends this process if it makes no more progress."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
-        self.status, self.reached, self.headway = "killed", threading.Event(), threading.Event()
+        self.status, self.reached, self.progressed = "killed", threading.Event(), threading.Event()
 
     def run(self) -> None:
-        with suppress(ValueError):  # no line comes if the trainer is killed
+        with suppress(ValueError):  # No line comes if the trainer is killed.
             self.status = json.loads(sys.stdin.readline())["status"]
         self.reached.set()
-        while self.headway.wait(SECONDS_STUCK_AFTER_THE_END):
-            self.headway.clear()
+        while self.progressed.wait(SECONDS_STUCK_AFTER_THE_END):
+            self.progressed.clear()
         os._exit(1)
 
 
-def follow(start: dict[str, Any], ending: StatusWatcher, report: Any) -> bool:
+def follow(start: dict[str, Any], watcher: StatusWatcher, report: Any) -> bool:
     """Uploads until the run has ended. Returns whether the tracker has it all."""
     folder, upload = Path(start["folder"]), None
     while True:
-        is_last = ending.reached.is_set()
+        is_last = watcher.reached.is_set()
         try:
-            upload = upload or Upload(
-                folder, Path(start["cache"]), start["settings"], start["step"]
-            )
+            upload = upload or Upload(folder, start["settings"], start["step"])
             for _ in upload.send_new_records():
-                ending.headway.set()
-            report("up", f"run {upload.run_id} in {upload.place}")
+                watcher.progressed.set()
+            report("up", f"run {upload.run_id} in {upload.uri}")
             if is_last:
-                upload.end(ending.status)
+                upload.end(watcher.status)
         except Exception as error:
             upload = None
             report("down", re.sub(r"//[^/\s]*@", "//", " ".join(str(error).split()))[:300])
         if is_last:
             return upload is not None
-        ending.reached.wait(SECONDS_BETWEEN_UPLOADS if upload else SECONDS_BETWEEN_RETRIES)
+        watcher.reached.wait(SECONDS_BETWEEN_UPLOADS if upload else SECONDS_BETWEEN_RETRIES)
 
 
 def main() -> None:
@@ -181,21 +183,22 @@ def main() -> None:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     os.environ.update(PATIENCE | os.environ)
-    start, ending = json.loads(sys.stdin.readline()), StatusWatcher()
-    ending.start()
-    reports, states = os.dup(1), [""]
-    os.dup2(2, 1)  # MLflow prints links of its own
+    start, watcher = json.loads(sys.stdin.readline()), StatusWatcher()
+    watcher.start()
+    reports, last_state = os.dup(1), ""
+    os.dup2(2, 1)  # MLflow prints links of its own, which must not get among the reports.
 
     def report(state: str, text: str) -> None:
-        if state != states[-1]:
-            states[-1] = state
-            with suppress(OSError):  # the trainer has gone
+        nonlocal last_state
+        if state != last_state:
+            last_state = state
+            with suppress(OSError):  # The trainer may have exited.
                 os.write(reports, f"{state} {text}\n".encode(errors="replace"))
 
     # The uploader of the launch before this one may still be at work.
     with FileLock(Path(start["folder"], ".mlflow.lock")):
-        is_complete = follow(start, ending, report)
-    os._exit(0 if is_complete else 1)  # without waiting for a thread of MLflow's
+        is_complete = follow(start, watcher, report)
+    os._exit(0 if is_complete else 1)  # Unlike sys.exit, this waits for no thread of MLflow's.
 
 
 def _run_id_in(folder: Path) -> str | None:
@@ -217,7 +220,3 @@ def _text(value: Any) -> str:
 
 def _number(value: Any) -> float:
     return math.nan if value is None else float(value)
-
-
-if __name__ == "__main__":
-    main()

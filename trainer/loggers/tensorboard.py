@@ -35,10 +35,8 @@ class TensorBoard(Logger):
         for old in earlier:
             old.unlink()
         self._write(Event(summary=_hyperparameters(start.config)))
-        as_code = textwrap.indent(
-            (start.folder / "config.yaml").read_text(encoding="utf-8"), "    "
-        )
-        self._write(Event(summary=text_pb("config", as_code)))
+        config = (start.folder / "config.yaml").read_text(encoding="utf-8")
+        self._write(Event(summary=text_pb("config", textwrap.indent(config, "    "))))
         for record in read_history(start.folder / HISTORY):
             self.record(record)
 
@@ -50,7 +48,7 @@ class TensorBoard(Logger):
         self._write(event)
 
     def close(self, status: str) -> None:
-        with suppress(OSError):  # a full disk, which `_write` has reported
+        with suppress(OSError):  # If the disk is full, `_write` has reported it.
             self._writer.close()
 
     def _write(self, event: Any) -> None:

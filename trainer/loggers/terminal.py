@@ -25,7 +25,7 @@ class Terminal(Logger):
                 "{task.description}", markup=False, table_column=Column(no_wrap=True)
             )
             columns = (BarColumn(bar_width=None), MofNCompleteColumn(), figures)
-            # Redrawn from `step`: a thread that held a lock could hang a forked loader worker.
+            # `step` redraws it, because a thread that held a lock could hang a forked worker.
             self._bar = Progress(
                 *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False
             )
@@ -50,7 +50,8 @@ class Terminal(Logger):
             self._bar.update(self._job, completed=step, description=figures, refresh=True)
         if not self._bar or now >= self._next_line:
             self._next_line = now + SECONDS_BETWEEN_PLAIN_LINES
-            level = logging.DEBUG if self._bar else logging.INFO  # DEBUG reaches train.log alone
+            # A DEBUG message goes only to train.log.
+            level = logging.DEBUG if self._bar else logging.INFO
             log.log(level, "step %d/%d  %s", step, self._total_steps, figures)
 
     def record(self, record: Record) -> None:

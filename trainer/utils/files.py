@@ -1,10 +1,13 @@
 """Paths as users type them, and writing that a crash cannot leave half done."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import xxhash
 
 from trainer.errors import ConfigError, TrainingFailed
 
@@ -17,6 +20,11 @@ def user_path(text: str | Path) -> Path:
     if any(len(os.fsencode(part)) > LONGEST_NAME for part in path.parts):
         raise ConfigError(f"A name in {text} is longer than {LONGEST_NAME} bytes. Shorten it.")
     return path
+
+
+def file_checksum(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()
 
 
 @contextmanager

@@ -19,7 +19,7 @@ def shown(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{shown(item)}" for key, item in value.items()) + "}"
     if isinstance(value, float):
-        return repr(float(f"{value:g}"))
+        return f"{value:g}"
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     text = getattr(value, "__name__", str(value))

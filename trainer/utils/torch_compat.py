@@ -75,3 +75,31 @@ def stop_workers(loader_iterator: Any, kill: bool = False) -> None:
         for worker in loader_iterator._workers:
             worker.kill()
     loader_iterator._shutdown_workers()
+
+
+fused_adagrad_ = torch._fused_adagrad_
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
+
+
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """The stored indices, which unlike `indices()` need no coalescing first."""
+    return tensor._indices()
+
+
+def shard_offsets(sharded: Any) -> list[int]:
+    """Where this rank's part starts in the whole tensor."""
+    return list(sharded.__create_chunk_list__()[0].offsets)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def has_scaled_a_loss(scaler: torch.amp.GradScaler) -> bool:
+    return scaler._scale is not None
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """Stops schedulers from warning that they step before the optimizer has."""
+    optimizer._opt_called = True

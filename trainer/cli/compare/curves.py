@@ -51,7 +51,7 @@ def _draw(axes: Any, group: SeedGroup, metric: str, n: int) -> Any:
     steps = sorted({step for curve in curves for step in curve})
     values = np.ma.masked_invalid([[curve.get(step, np.nan) for step in steps] for curve in curves])
     rows = [steps, values.mean(0), values.min(0), values.max(0)] if steps else [[]] * 4
-    table = np.ma.array(rows)
+    table: Any = np.ma.array(rows)
     if len(steps) > MOST_POINTS:
         table = np.ma.array([part.mean(1) for part in np.array_split(table, MOST_POINTS, 1)]).T
     x, mean, low, high = np.ma.filled(table.astype(float), np.nan)

@@ -57,5 +57,6 @@ def _rows(
     records = (cells for batch in batches for cells in batch.to_pylist())
     for number, cells in enumerate(records, start=1):
         for column in classes.keys() & cells.keys():
-            cells[column] = classes[column].get(cells[column])  # -1 means no label
+            # -1 means that the row has no label.
+            cells[column] = classes[column].get(cells[column])
         yield Row(origin, number, [cells[column] for column in wanted], cells)

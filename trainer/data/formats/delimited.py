@@ -8,15 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from trainer.data.formats.grid import (
-    LINES_SEARCHED_FOR_HEADER,
-    Record,
-    find_header,
-    given_header,
-    grid_rows,
-    is_blank,
-    likely_header,
-)
+from trainer.data.formats import grid
+from trainer.data.formats.grid import GridRecord, is_blank
 from trainer.data.formats.text import open_text
 from trainer.data.rows import MAX_ROW_CHARACTERS, ColumnRequest, Row, RowSource, too_long
 from trainer.errors import DataError
@@ -27,8 +20,8 @@ QUOTED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)*+"')
 
 class Dialect(NamedTuple):
     separator: str
-    quoted: bool = True  # if not, quote marks are part of the text
-    spaced: bool = False  # a space follows each separator
+    quoted: bool = True  # If it is not, quote marks are part of the text.
+    spaced: bool = False  # A space follows each separator.
 
 
 class BrokenQuoting(DataError):
@@ -41,7 +34,7 @@ class BrokenQuoting(DataError):
 
 
 def read_delimited(path: Path, request: ColumnRequest, usual_separator: str) -> Iterator[Row]:
-    head = list(islice(lines(path), LINES_SEARCHED_FOR_HEADER))
+    head = list(islice(lines(path), grid.LINES_SEARCHED_FOR_HEADER))
     if not any(line.strip(SEPARATORS + ' "\n') for line in head):
         head = list(islice((line for line in lines(path) if line.strip(SEPARATORS + ' "\n')), 1))
         if not head:
@@ -49,8 +42,8 @@ def read_delimited(path: Path, request: ColumnRequest, usual_separator: str) -> 
     separators = usual_separator + SEPARATORS.replace(usual_separator, "")
     separator, header = _layout(head, separators, request)
     first, width = header[0], len(header[1])
-    # The line on which the header starts, which is earlier if a name has a line break in it.
-    top = 1 + [number for number, _ in _loosely(head, separator)].index(first) if first else 0
+    # The header starts on line `top`, which is before `first` if a name has a line break in it.
+    top = 1 + [number for number, _ in _loose_records(head, separator)].index(first) if first else 0
     if width == 1:
         # No separator is in use, so one that appears in the text must not be taken for it.
         fitting = (s for s in separators if _first_fault(path, Dialect(s), first, 1) == math.inf)
@@ -65,15 +58,17 @@ def read_delimited(path: Path, request: ColumnRequest, usual_separator: str) -> 
     advice = f"Correct the row; a cell that holds {separator!r} or a line break needs quotes."
     if top > 1 and any(line.strip() for line in head[: top - 1]):
         request.note(f"{origin.at(first)} is the header; skipped what is above it")
-    yield from grid_rows(_records(path, dialect, first), header, origin, request, advice)
+    yield from grid.rows_below_header(
+        _records(path, dialect, first), header, origin, request, advice
+    )
 
 
 def looks_like_table(path: Path, request: ColumnRequest) -> bool:
     """Whether the first line names the columns, or the first lines all fit task.columns."""
-    head = list(islice(lines(path), LINES_SEARCHED_FOR_HEADER))
+    head = list(islice(lines(path), grid.LINES_SEARCHED_FOR_HEADER))
     width = len(request.header or ())
     for separator in SEPARATORS:
-        if find_header(_loosely(head[:1], separator), request):
+        if grid.find_header(_loose_records(head[:1], separator), request):
             return True
         dialects = (Dialect(separator), Dialect(separator, quoted=False)) if width else ()
         if any(_first_fault(path, each, 0, width) > len(head) for each in dialects):
@@ -89,14 +84,14 @@ def lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _layout(head: list[str], separators: str, request: ColumnRequest) -> tuple[str, Record]:
+def _layout(head: list[str], separators: str, request: ColumnRequest) -> tuple[str, GridRecord]:
     """The separator and the header."""
-    grids = {separator: _loosely(head, separator) for separator in separators}
-    headers = {s: found for s, grid in grids.items() if (found := find_header(grid, request))}
+    grids = {separator: _loose_records(head, separator) for separator in separators}
+    headers = {s: found for s in separators if (found := grid.find_header(grids[s], request))}
     if headers:
         return max(headers.items(), key=lambda item: len(item[1][1]))
 
-    guesses = {s: likely_header(grid) for s, grid in grids.items()}
+    guesses = {s: grid.likely_header(grids[s]) for s in separators}
     if not request.header:
         return max(guesses.items(), key=lambda item: len(item[1][1]))
 
@@ -105,15 +100,15 @@ def _layout(head: list[str], separators: str, request: ColumnRequest) -> tuple[s
         return widths.count(len(request.header or ())), len(guesses[separator][1])
 
     separator = max(separators, key=fit)
-    return separator, (0, given_header(len(guesses[separator][1]), request))
+    return separator, (0, grid.given_header(len(guesses[separator][1]), request))
 
 
-def _loosely(head: list[str], separator: str) -> list[Record]:
+def _loose_records(head: list[str], separator: str) -> list[GridRecord]:
     """A record from each line on, so that a stray quote mark in a title cannot hide the header.
 
     One with a line break in a cell has the number of its last line.
     """
-    _allow_long_cells()
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     records = []
     for start, line in enumerate(head):
         reader = csv.reader(head[start:], delimiter=separator, skipinitialspace=True, strict=True)
@@ -126,7 +121,7 @@ def _loosely(head: list[str], separator: str) -> list[Record]:
     return records
 
 
-def _records(path: Path, dialect: Dialect, skip: int) -> Iterator[Record]:
+def _records(path: Path, dialect: Dialect, skip: int) -> Iterator[GridRecord]:
     reader = csv.reader(
         islice(lines(path), skip, None),
         delimiter=dialect.separator,
@@ -176,7 +171,3 @@ def _tabs_are_quoted(path: Path, skip: int, width: int) -> bool:
             else:
                 signs_of_prose |= "," not in cell and ";" not in cell
     return signs_of_a_writer or not signs_of_prose
-
-
-def _allow_long_cells() -> None:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))

@@ -7,8 +7,8 @@ from trainer.data.rows import ColumnRequest, Row, RowSource, fold
 from trainer.errors import DataError
 from trainer.utils.formatting import counted, listed
 
-# A line's or row's number in its file, and its cells.
-Record = tuple[int, list[Any]]
+# This pairs the number of a line or row in its file with its cells.
+GridRecord = tuple[int, list[Any]]
 
 LINES_SEARCHED_FOR_HEADER = 50
 NO_HEADER_ADVICE = " If the file has no header, name its columns: task.columns=[a,b]."
@@ -22,7 +22,7 @@ def names_in(cells: Sequence[Any]) -> list[str]:
     return ["" if cell is None else str(cell).strip() for cell in cells]
 
 
-def find_header(head: Iterable[Record], request: ColumnRequest) -> Record | None:
+def find_header(head: Iterable[GridRecord], request: ColumnRequest) -> GridRecord | None:
     """The first record that names every column, whatever title or notes stand above it."""
     widest_above, alone = 0, None
     for number, cells in head:
@@ -37,7 +37,7 @@ def find_header(head: Iterable[Record], request: ColumnRequest) -> Record | None
     return alone
 
 
-def likely_header(head: Sequence[Record]) -> Record:
+def likely_header(head: Sequence[GridRecord]) -> GridRecord:
     """The record to list the columns from when the wanted ones are nowhere to be found."""
     filled = [sum(map(bool, names_in(cells))) for _, cells in head]
     usual = max(set(filled) - {0}, key=lambda width: (filled.count(width), width))
@@ -54,9 +54,9 @@ def given_header(width: int, request: ColumnRequest) -> list[str]:
     return list(request.header)
 
 
-def grid_rows(
-    records: Iterable[Record],
-    header: Record,
+def rows_below_header(
+    records: Iterable[GridRecord],
+    header: GridRecord,
     origin: RowSource,
     request: ColumnRequest,
     advice: str,
@@ -91,17 +91,18 @@ def grid_rows(
         yield Row(origin, number, values, by_name)
 
 
-def _note_source_of_names(header: Record, origin: RowSource, request: ColumnRequest) -> None:
+def _note_source_of_names(header: GridRecord, origin: RowSource, request: ColumnRequest) -> None:
     number, names = header
     if number and [*map(fold, names)] != [*map(fold, request.header or ())]:
         request.note_own_names(origin.name)
-    elif not number and request.other_columns:  # the names come from the run, perhaps forgotten
+    # The user may have forgotten that the run has these names.
+    elif not number and request.other_columns:
         request.note(f"{origin.name}: taken to have no header, and the columns {listed(names)}")
 
 
 def _filled_rows(
-    records: Iterable[Record], header: Record, origin: RowSource, request: ColumnRequest
-) -> Iterator[Record]:
+    records: Iterable[GridRecord], header: GridRecord, origin: RowSource, request: ColumnRequest
+) -> Iterator[GridRecord]:
     header_number, names = header
     follows_blank = False
     for number, cells in records:
@@ -118,7 +119,7 @@ def _filled_rows(
 
 
 def _repeats_header(cells: list[Any], names: list[str]) -> bool:
-    """As it does where files were joined end to end."""
+    """Whether the row is the header again, as it is where files were joined end to end."""
     return all(
         isinstance(cell, str) and len(cell) < len(name) + 5 and fold(cell) == fold(name)
         for cell, name in zip(cells, names, strict=False)

@@ -26,7 +26,7 @@ BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 def read_json(path: Path, request: ColumnRequest) -> Iterator[Row]:
     origin = RowSource(str(path))
     with open_text(path) as file:
-        records = _Stream(file, origin).values()
+        records = _JsonStream(file, origin).values()
         head = list(islice(records, 2))
         if len(head) == 1 and (inner := _rows_inside(head[0][1], request)) is not None:
             origin, head = RowSource(str(path), "row"), list(enumerate(inner, start=1))
@@ -61,7 +61,7 @@ def _rows_inside(whole: Any, request: ColumnRequest) -> list[Any] | None:
     return [{name: column[row] for name, column in columns.items()} for row in index]
 
 
-class _Stream:
+class _JsonStream:
     """Decodes one value at a time, so that a large array is never in memory as a whole."""
 
     def __init__(self, file: TextIO, origin: RowSource) -> None:
@@ -98,7 +98,7 @@ class _Stream:
                 value, end = self.decode(self.text, self.position)
                 break
             except json.JSONDecodeError as error:
-                # No token but a string is longer than a few characters.
+                # The end of the chunk may have cut a token, and only a string is a long token.
                 if error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16:
                     if len(self.text) - self.position > MAX_ROW_CHARACTERS:
                         raise too_long(place) from None

@@ -2,11 +2,12 @@
 
 import codecs
 import gzip
+import io
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from trainer.errors import DataError
 
@@ -24,7 +25,7 @@ BYTE_ORDER_MARKS = {
 BINARY_SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\xd0\xcf\x11\xe0")
 CONTROL_CHARACTER = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f]")
 
-# Accented letters, typographic signs and emoji in UTF-8, or any two of its characters in a row.
+# This matches UTF-8's accented letters, typographic signs and emoji, or two characters in a row.
 # Other valid sequences do occur by chance in Windows-1252, such as an É before a closing quote.
 SURELY_UTF8 = re.compile(
     rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x9f][\x80-\xbf]|\xf0\x9f[\x80-\xbf]{2}"
@@ -44,9 +45,7 @@ def open_text(path: Path) -> TextIO:
             kind = "a folder" if path.is_dir() else "a pipe or a device"
             raise DataError(f"{path} is {kind}. Give the path of a file.")
         encoding = _encoding(path)
-        if _is_gzipped(path):
-            return gzip.open(path, "rt", encoding=encoding)
-        return path.open(encoding=encoding)
+        return io.TextIOWrapper(_open_bytes(path), encoding)
     except FileNotFoundError:
         raise DataError(f"{path} does not exist. Check the path.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -61,13 +60,14 @@ def read_text(path: Path) -> str:
         return file.read()
 
 
-def _is_gzipped(path: Path) -> bool:
+def _open_bytes(path: Path) -> Any:
     with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+        is_gzipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if is_gzipped else path.open("rb")
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
-    with gzip.open(path) if _is_gzipped(path) else path.open("rb") as file:
+    with _open_bytes(path) as file:
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
 
@@ -100,7 +100,7 @@ def _unmarked_utf16(head: bytes) -> str | None:
     if even + odd < len(head) / 200 or min(even, odd) * 2 >= max(even, odd):
         return None
     if max(even, odd) * 2 < head.count(b" ") + head.count(b"\n"):
-        return None  # ordinary text with a stray zero byte
+        return None  # It is ordinary text with a stray zero byte.
     return "utf-16-le" if odd > even else "utf-16-be"
 
 
@@ -112,10 +112,8 @@ def _first_undecodable_line(path: Path, encoding: str) -> int | None:
             text = decoder.decode(chunk)
             if "\0" in text:
                 raise _binary(path, line + text.count("\n", 0, text.index("\0")))
-            if (
-                line == 1
-                and len(CONTROL_CHARACTER.findall(text[:4096])) > 2 + len(text[:4096]) / 20
-            ):
+            head = text[:4096]
+            if line == 1 and len(CONTROL_CHARACTER.findall(head)) > 2 + len(head) / 20:
                 raise _binary(path)
             line += text.count("\n")
         decoder.decode(b"", final=True)
