@@ -191,5 +191,5 @@ class CheckpointStore:
             kind, _, name = path.name.partition("-")
             if kind == ".replaced" and not (self.folder / name).exists():
                 path.rename(self.folder / name)  # A kill came between the two renames.
-            elif kind in (".staging", ".replaced", ".deleted") or path.suffix == ".partial":
+            elif kind in (".staging", ".replaced", ".deleted") or path.match(".step-*.partial"):
                 shutil.rmtree(path)

@@ -99,6 +99,7 @@ def test_a_kill_between_the_renames_of_a_replacement_loses_nothing(tmp_path):
     store = filled(tmp_path, [1])
     (tmp_path / "step-00000001").rename(tmp_path / ".replaced-step-00000001")
     (tmp_path / ".staging-step-00000001").mkdir()
+    (tmp_path / ".step-00000002.partial").mkdir()  # A fork was killed while it copied.
     assert store.load()["model"]["w"][0] == 1
     assert [path.name for path in tmp_path.iterdir()] == ["step-00000001"]
 
