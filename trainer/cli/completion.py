@@ -55,7 +55,7 @@ def candidates(line: str) -> list[str]:
         _, *earlier, last = shlex.split(line + "\0")
     except ValueError:  # The cursor is inside quotes, or still in the program's name.
         return []
-    word, found = last.removesuffix("\0"), set()
+    word, found = last.removesuffix("\0"), set[str]()
     with suppress(TrainerError, OSError):  # Half a command may well be a wrong one.
         found.update(_all_candidates(earlier, word))
     return sorted(each for each in found if each.startswith(word) and _PLAIN.fullmatch(each))
