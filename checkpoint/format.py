@@ -21,7 +21,7 @@ from trainer.checkpoint.encoding import Encoded, decode
 from trainer.errors import CheckpointError, DamagedCheckpoint
 from trainer.utils.files import file_checksum, staged_write, sync
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 FileChecksums = dict[str, dict[str, Any]]  # It maps a file's name to its size and checksum.

@@ -4,8 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.config.roles import Role
-from trainer.config.schema import Config, flatten, has_role
+from trainer.config.roles import OlderRuns, Role, TaskDeclaration
+from trainer.config.schema import Config, flatten, has_role, marked_with
+
+
+def values_of_older_runs(config: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, what the newer settings are taken to be where a saved config lacks them."""
+    of_task = TaskDeclaration.of_section(config.get("task")).older_runs
+    marks = marked_with(OlderRuns) | {f"task.{name}": mark for name, mark in of_task.items()}
+    return {key: mark.value for key, mark in marks.items()}
 
 
 class Changes(dict[str, tuple[Any, Any]]):
@@ -13,7 +20,7 @@ class Changes(dict[str, tuple[Any, Any]]):
 
     @classmethod
     def between(cls, saved: Mapping[str, Any], config: Config) -> "Changes":
-        old, new = flatten(saved), flatten(config.saved())
+        old, new = (values_of_older_runs(saved) | flatten(each) for each in (saved, config.saved()))
         return cls(
             (key, (old.get(key), new.get(key)))
             for key in new | old

@@ -8,7 +8,7 @@ from trainer.config.hydra_adapter import ConfigFiles, Layer
 from trainer.config.interpolation import resolve
 from trainer.config.layers import assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
-from trainer.config.roles import Role, TaskDeclaration
+from trainer.config.roles import OlderRuns, Role, TaskDeclaration
 from trainer.config.schema import (
     GROUPS,
     NAMED_GROUPS,
@@ -159,6 +159,8 @@ def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str])
     for layer in layers:
         if not layer.group:  # These are the defaults of settings that are newer than the run.
             lay_over(values, layer.values, layer.name)
+    for key, mark in marked_with(OlderRuns).items():
+        assign(values, key, mark.value)
     lay_over(values, saved, "The saved config")
     for key in keys_with(Role.LAUNCH_ONLY):
         assign(values, key, None)

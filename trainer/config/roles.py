@@ -8,7 +8,7 @@ The trainer's own settings are declared in `schema.py`, and a task's in its cons
 import inspect
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from functools import reduce
 from operator import or_
@@ -44,6 +44,13 @@ class Role(Flag):
     BASE_MODEL = auto()  # They read it only after LoRA, whose checkpoints lack the base's weights.
 
 
+@dataclass(frozen=True)
+class OlderRuns:
+    """The value that a setting has in runs that were saved before it existed."""
+
+    value: Any
+
+
 def marks_in(annotation: Any, kind: type) -> list[Any]:
     """The objects of one kind that an `Annotated` type carries."""
     marks = typing.get_args(annotation)[1:] if typing.get_origin(annotation) is Annotated else ()
@@ -60,19 +67,22 @@ class TaskDeclaration:
 
     roles: dict[str, Role] = field(default_factory=dict)
     per_task_keys: tuple[str, ...] = ()  # The most specific is first.
+    older_runs: dict[str, OlderRuns] = field(default_factory=dict)
 
     @classmethod
     def of_class(cls, task: Any) -> "TaskDeclaration":
         owners = inspect.getmro(task) if inspect.isclass(task) else ()
-        roles = {
-            name: role
-            for owner in reversed(owners)
-            if inspect.isfunction(vars(owner).get("__init__"))
-            for name, parameter in parameters_of(owner).items()
-            if (role := roles_in(annotation_of(owner, parameter)))
-        }
+        roles, older_runs = {}, {}
+        for owner in reversed(owners):
+            has_constructor = inspect.isfunction(vars(owner).get("__init__"))
+            for name, parameter in parameters_of(owner).items() if has_constructor else ():
+                annotation = annotation_of(owner, parameter)
+                if role := roles_in(annotation):
+                    roles[name] = role
+                for mark in marks_in(annotation, OlderRuns):
+                    older_runs[name] = mark
         keys = [vars(owner).get("per_task_key") for owner in owners]
-        return cls(roles, tuple(key for key in keys if isinstance(key, str)))
+        return cls(roles, tuple(key for key in keys if isinstance(key, str)), older_runs)
 
     @classmethod
     def of_object(cls, task: object) -> "TaskDeclaration":
@@ -81,7 +91,7 @@ class TaskDeclaration:
         picked = [
             name for name in declared.having(Role.PICKS_DEFAULTS) if getattr(task, name, None)
         ]
-        return cls(declared.roles, (*picked, *declared.per_task_keys))
+        return replace(declared, per_task_keys=(*picked, *declared.per_task_keys))
 
     @classmethod
     def of_section(cls, section: Any) -> "TaskDeclaration":

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trainer.config.changes import values_of_older_runs
 from trainer.config.compose import run_keys
 from trainer.config.overrides import Override, escape
 from trainer.config.roles import Role
@@ -187,4 +188,8 @@ def _identity_in(job: Path) -> dict[str, Any]:
 def _identity(config: Mapping[str, Any], origin: str | None) -> dict[str, Any]:
     """The settings by which a job recognises its folder from an earlier launch of the sweep."""
     flat = flatten(json.loads(json.dumps({**config, "resume": origin}, default=str)))
+    # A job that ran before a setting existed is the job that now has it at its default.
+    for key, older in values_of_older_runs(config).items():
+        if flat.get(key) in (older, "auto"):
+            flat.pop(key, None)
     return {k: v for k, v in flat.items() if v is not None and not has_role(k, Role.LAUNCH_ONLY)}
