@@ -28,6 +28,7 @@ train:
   workers: 0         # loader processes
   ema: null          # decay of a weight average, such as 0.999
   max_skipped: 10    # non-finite steps in a row before the run fails
+  randomness: auto   # per_row: dropout and augmentation do not depend on the split; or per_process
 
 eval:
   every: auto        # steps, epoch, or null for only after the last step; auto is a tenth of the run

@@ -72,6 +72,10 @@ class Task(ABC):
     def after_update(self, model: Any) -> None:  # noqa: B027
         """Runs after each update, without gradients: the place for a constraint such as a clamp."""
 
+    def _try_without_padding(self, model: Any) -> str | None:
+        """Switches to computing real tokens only, or else returns why it cannot."""
+        return "only the Hugging Face tasks can do without padding"
+
     # Metrics
 
     def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:

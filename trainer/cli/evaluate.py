@@ -8,6 +8,7 @@ from trainer.parallel.device import choose_device
 from trainer.parallel.engine import Engine
 from trainer.parallel.world import World
 from trainer.runs.build import make_evaluator
+from trainer.runs.choices import apply_choices, choose_after_training
 from trainer.runs.loaders import make_loader
 from trainer.runs.trained import TrainedRun
 from trainer.training.precision import Precision
@@ -21,5 +22,7 @@ def evaluate(run: str, which: str | None, words: Sequence[str]) -> None:
     if not (loader := make_loader(task, "val", config, world)):
         raise DataError("This run has no validation data. Give some with task.val=FILE.")
     engine = Engine(task, model, world, config.parallel)
+    choices = choose_after_training(config, task, model, trained.checkpoint.read("run"))
+    apply_choices(loader, choices, world.device.type)
     metrics = make_evaluator(engine, loader, Precision(config.amp, world.device), config)() or {}
     print(json.dumps(json_safe({"step": trained.checkpoint.step, "rows": len(loader), **metrics})))

@@ -9,6 +9,7 @@ import torch
 from trainer.data.write import write_rows
 from trainer.errors import ConfigError
 from trainer.parallel.device import choose_device
+from trainer.runs.choices import choose_after_training
 from trainer.runs.trained import TrainedRun
 from trainer.task import Sampling
 from trainer.training.precision import Precision
@@ -31,7 +32,7 @@ def predict(
     trained = TrainedRun.open("predict", run, which, words)
     device = choose_device(trained.config.device)
     task, model = trained.load()
-    model.to(device)
+    choose_after_training(trained.config, task, model.to(device), trained.checkpoint.read("run"))
     seed_everything(derive(trained.config.seed, "predict"), device)
     with torch.no_grad(), Precision(trained.config.amp, device).autocast():
         if source is not None:

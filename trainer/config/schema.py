@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from trainer.config.roles import Role, marks_in, roles_in
+from trainer.config.roles import OlderRuns, Role, marks_in, roles_in
 from trainer.errors import ConfigError, did_you_mean
 from trainer.utils.validation import Count, NotNegative, Positive, Rule, Whole, coerce
 
@@ -63,6 +63,7 @@ class Train:
     workers: Annotated[Whole, Role.EXECUTION, Role.READ_BY_EVAL]
     ema: Decay | None
     max_skipped: Annotated[Count, Role.SAME_JOB]
+    randomness: Annotated[Literal["auto", "per_row", "per_process"], OlderRuns("per_process")]
 
     def __post_init__(self) -> None:
         if self.steps is None and self.epochs is None:
@@ -115,6 +116,7 @@ class Accum:
     steps: Annotated[Count, OnlyWith(["fixed"])] = 1
     max_tokens: Annotated[Count | None, OnlyWith(["auto"])] = None
     pass_cost: Annotated[NotNegative | None, OnlyWith(["auto"])] = None
+    padding_free: Annotated[Literal["auto"] | bool, OlderRuns(False), Role.READ_BY_PREDICT] = "auto"
 
 
 # The keys of these groups go to a constructor, which checks them.
@@ -138,7 +140,7 @@ class Config:
     sched: Annotated[Arguments, KeptKeys(_WARMUP), Alternatives(_WARMUP)]
     amp: Annotated[Amp, Role.READ_BY_EVAL, Role.READ_BY_PREDICT]
     parallel: Annotated[Parallel, Role.EXECUTION, KeptKeys(["nproc", "find_unused"])]
-    accum: Annotated[Accum, Role.SAME_JOB, Role.READ_BY_EVAL]
+    accum: Annotated[Accum, Role.SAME_JOB, Role.READ_BY_EVAL, KeptKeys(["padding_free"])]
     train: Annotated[Train, Alternatives(["steps", "epochs"])]
     eval: Eval
     checkpoint: Annotated[Saving, Role.EXECUTION]

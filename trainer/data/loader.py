@@ -20,7 +20,7 @@ from trainer.data.microbatches import Rows, Splitter
 from trainer.errors import ConfigError, DataError
 from trainer.task import Task
 from trainer.utils.batches import map_tensors
-from trainer.utils.seeding import derive, seed_everything
+from trainer.utils.seeding import derive, generator_states, seed_everything
 from trainer.utils.signals import handle_stop_signals
 from trainer.utils.torch_compat import stop_workers
 
@@ -63,6 +63,10 @@ class BatchLoader:
     rank: int
     workers: int
     pinned: bool
+    per_row: bool = False  # Each row is then read under a seed of its own.
+
+    def __post_init__(self) -> None:
+        self._draws = False
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -95,39 +99,64 @@ class BatchLoader:
     def __getitem__(self, global_batch: GlobalBatch) -> RankBatch:
         number, rows = global_batch
         by_rank = self.splitter.split(rows)
-        seed_everything(derive(self.seed, "load", self.split, number, self.rank))
-        micro_batches = self._collate(by_rank[self.rank])
+        seed = derive(self.seed, "load", self.split, number, self.rank)
+        micro_batches = self.micro_batches(by_rank[self.rank], number, seed)
         tokens = padded = 0
         if (lengths := self.lengths) is not None:
-            tokens = int(lengths[rows].sum())
-            padded = sum(len(part) * int(lengths[part].max()) for own in by_rank for part in own)
+            tokens = padded = int(lengths[rows].sum())
+            if not self.splitter.unpadded_tokens:
+                padded = sum(
+                    len(part) * int(lengths[part].max()) for own in by_rank for part in own
+                )
         return RankBatch(number, micro_batches, max(map(len, by_rank)), len(rows), tokens, padded)
 
     @cached_property
     def filler(self) -> MicroBatch:
         """A small batch of weight 0, for a rank that has no rows but must keep up with the rest."""
         for start in range(0, len(self), 2):  # BatchNorm cannot train on one row.
-            (found,) = self._collate([np.arange(start, min(start + 2, len(self)))])
+            (found,) = self.micro_batches([np.arange(start, min(start + 2, len(self)))])
             if found.weight:
                 return replace(found, weight=0.0)
         raise DataError(f"Every {self.split} row has weight 0, so there is nothing to learn from.")
 
-    def _collate(self, parts: list[Rows]) -> list[MicroBatch]:
+    def micro_batches(
+        self, parts: list[Rows], number: int = 0, seed: int | None = None
+    ) -> list[MicroBatch]:
+        """Loads parts of the global batch `number`. Without a `seed`, the generators carry on."""
+        if seed is not None:
+            seed_everything(seed)
         micro_batches = []
-        for part, batch in zip(parts, self._batches(parts), strict=True):
+        for part, batch in zip(parts, self._batches(parts, number, seed), strict=True):
             weight = weigh(self.task, batch, len(part))
             if not 0 <= weight < math.inf:
                 raise ConfigError(f"The task's weight method must give a count, not {weight}.")
             micro_batches.append(MicroBatch(part, batch, weight))
         return micro_batches
 
-    def _batches(self, parts: list[Rows]) -> list[Any]:
+    def _batches(self, parts: list[Rows], number: int, seed: int | None) -> list[Any]:
         if self._in_memory:
             tensors, places = self._in_memory
             chosen = [torch.from_numpy(places[part]) for part in parts]
             return [[tensor.index_select(0, rows) for tensor in tensors] for rows in chosen]
-        rows = iter(read_rows(self.dataset, [index for part in parts for index in part.tolist()]))
+        rows = iter(self._read([index for part in parts for index in part.tolist()], number, seed))
         return [self.task.collate(list(islice(rows, len(part)))) for part in parts]
+
+    def _read(self, indices: list[int], number: int, seed: int | None) -> list[Any]:
+        if seed is None or not self.per_row or type(self.dataset) in (list, tuple, TensorDataset):
+            return read_rows(self.dataset, indices)
+        # Seeding each row is slow, so it starts only once the data set has been seen to draw.
+        if not self._draws:
+            before, rows = generator_states(), read_rows(self.dataset, indices)
+            if generator_states() == before:
+                return rows
+            self._draws = True
+        # A validation row is the same at every evaluation, however the rows are batched.
+        step, rows = number if self.split == "train" else 0, []
+        for index in indices:
+            seed_everything(derive(self.seed, "row", self.split, step, index))
+            rows += read_rows(self.dataset, [index])
+        seed_everything(seed)
+        return rows
 
     @cached_property
     def _in_memory(self) -> tuple[tuple[torch.Tensor, ...], Rows] | None:

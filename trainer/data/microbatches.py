@@ -11,6 +11,8 @@ Rows = NDArray[np.int64]
 
 # What one more pass costs, in tokens. A GPU needs far larger passes to be kept busy.
 PASS_COST = {"cpu": 100.0, "mps": 1000.0, "cuda": 4000.0}
+# Without padding nothing is gained by a cut, and passes are only kept from taking much memory.
+TOKENS_PER_PASS = {"cpu": 768, "mps": 4096, "cuda": 16384}
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Splitter:
     lengths: Rows | None = None  # With the length of every row, the cuts avoid padding.
     pass_cost: float = 0.0
     max_tokens: int | None = None
+    unpadded_tokens: int | None = None  # If passes are padding-free, this is their usual limit.
 
     def split(self, rows: Rows) -> list[list[Rows]]:
         """Each rank's micro-batches. None is empty, so a rank may have none."""
@@ -29,7 +32,20 @@ class Splitter:
             return [_evenly(own, self.micro_batches) for own in _equal_parts(rows, self.ranks)]
         rows = rows[np.argsort(-self.lengths[rows], kind="stable")]
         by_rank = _balance(rows, self.lengths[rows].tolist(), self.ranks)
-        return [self._cut(own, self.lengths[own]) for own in by_rank]
+        cut = self._fill if self.unpadded_tokens else self._cut
+        return [cut(own, self.lengths[own]) for own in by_rank]
+
+    def _fill(self, rows: Rows, lengths: Rows) -> list[Rows]:
+        """Makes micro-batches of about equal tokens within the limit. A longer row stands alone."""
+        limit, total = self.max_tokens or self.unpadded_tokens or 1, int(lengths.sum())
+        even = total / max(1, -(-total // limit))
+        starts, tokens = [], 0
+        for index, length in enumerate(lengths.tolist()):
+            if tokens and (tokens >= even or tokens + length > limit):
+                starts.append(index)
+                tokens = 0
+            tokens += length
+        return np.split(rows, starts) if len(rows) else []
 
     def _cut(self, rows: Rows, lengths: Rows) -> list[Rows]:
         """Minimises padded tokens plus `pass_cost` per pass, for rows sorted longest first."""

@@ -5,11 +5,21 @@ import torch
 from trainer.errors import ConfigError
 
 
+def device_type(name: str) -> str:
+    """The type of device that the setting `device` stands for, in a run of one process."""
+    if name != "auto":
+        return torch.device(name).type
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def choose_device(name: str, local_rank: int | None = None) -> torch.device:
     """`local_rank` is this rank's number on its node, if it is one of several."""
     if name == "auto":
-        mps = torch.backends.mps.is_available() and local_rank is None
-        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+        name = device_type(name)
+        if name == "mps" and local_rank is not None:
+            name = "cpu"
     device = torch.device(name)
     if device.type == "mps" and not (torch.backends.mps.is_available() and local_rank is None):
         raise ConfigError("device=mps needs an Apple GPU and one process. Use device=cpu.")

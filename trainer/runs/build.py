@@ -1,8 +1,9 @@
 """Builds a run from checked recipes: data, model, optimizer, schedule and evaluation."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,10 +13,12 @@ from trainer.data.fingerprint import fingerprint_of, start_alike
 from trainer.data.loader import BatchLoader
 from trainer.data.sampler import Sampler
 from trainer.errors import ConfigError, DataError
+from trainer.parallel.device import device_type
 from trainer.parallel.engine import Engine
 from trainer.parallel.selection import make_engine
 from trainer.parallel.world import World
 from trainer.runs.checks import check_model, check_run
+from trainer.runs.choices import apply_choices, choose
 from trainer.runs.loaders import make_loader
 from trainer.runs.recipes import Recipes
 from trainer.schedulers.schedule import Schedule
@@ -34,8 +37,13 @@ VALIDATION_DATA = "validation data"
 LEAST_STEPS_BETWEEN_EVALUATIONS = 50
 
 
-def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Training:
-    """A run at its start. For a resume, `reached` is how far it has come."""
+def build(
+    recipes: Recipes,
+    world: World,
+    reached: Progress | None = None,
+    saved: Mapping[str, Any] | None = None,
+) -> Training:
+    """A run at its start. A resume gives how far it has come, and its checkpoint's part "run"."""
     config, task = recipes.config, recipes.task
     precision = Precision(config.amp, world.device)
     train, val = world.main_first(
@@ -55,6 +63,9 @@ def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Tr
     if config.init_from and reached is None:
         start_from(config.init_from, task, model)
     check_model(model, precision)
+    choices = choose(config, task, model, train, precision, world, saved)
+    for loader in filter(None, (train, val)):
+        apply_choices(loader, choices, device_type(config.device))
     engine, optimizer = _engine_and_optimizer(recipes, model, train, world)
 
     evaluator = make_evaluator(engine, val, precision, config) if val else None
@@ -76,6 +87,7 @@ def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Tr
         total_steps=total_steps,
         eval_every=_eval_every(config, sampler, total_steps),
         identity=identity,
+        choices=choices,
         progress=reached or Progress(),
     )
     check_run(training, recipes.scheduler.entry.name)

@@ -17,6 +17,7 @@ from trainer.runs.folder import Summary
 from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes
 from trainer.task import Task
 from trainer.training.state import Training
+from trainer.training.step import Choices
 from trainer.utils.console import console, log
 from trainer.utils.formatting import counted, duration, named_values, shown
 from trainer.utils.validation import parameters_of
@@ -46,6 +47,8 @@ def facts(recipes: Recipes, training: Training) -> dict[str, str]:
         ),
         "steps": _length(training),
         "batch": _batch(training),
+        **({} if training.loader.lengths is None else {"padding": _padding(training.choices)}),
+        "randomness": _randomness(training.choices),
         "evaluation": _evaluation(training),
     }
 
@@ -180,12 +183,27 @@ def _batch(training: Training) -> str:
     splitter, sampler = training.loader.splitter, training.sampler
     rows, processes = min(sampler.batch_size, sampler.rows), counted(splitter.ranks, "process")
     step = f"{counted(rows, 'row')} per step"
+    if splitter.lengths is not None and splitter.unpadded_tokens:
+        size = f"up to {splitter.max_tokens or splitter.unpadded_tokens:,} tokens"
+        return f"{step} over {processes}, in micro-batches of {size}"
     if splitter.lengths is not None:
         cap = f" of at most {splitter.max_tokens:,} tokens" if splitter.max_tokens else ""
         return f"{step} over {processes}, in micro-batches{cap} cut by length"
     each, rest = divmod(rows, splitter.ranks * splitter.micro_batches)
     size = f"up to {counted(each + 1, 'row')}" if rest else counted(each, "row")
     return f"{step} = {processes} x {counted(splitter.micro_batches, 'micro-batch')} x {size}"
+
+
+def _padding(choices: Choices) -> str:
+    if choices.padding_free:
+        return "none: only real tokens are computed"
+    return f"to each micro-batch's longest row, since {choices.why_padded}"
+
+
+def _randomness(choices: Choices) -> str:
+    if choices.per_row:
+        return "per_row: dropout and augmentation are the same under any split"
+    return f"per_process, since {choices.why_per_process}: another split draws other numbers"
 
 
 def _evaluation(training: Training) -> str:

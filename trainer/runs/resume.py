@@ -29,7 +29,7 @@ def resume(recipes: Recipes, world: World, checkpoint: Checkpoint) -> Training:
     saved, old_schedule = checkpoint.read("run"), checkpoint.read("schedule")
     changes = Changes.between(saved["config"], recipes.config)
     _check_settings(recipes, saved, changes)
-    training = build(recipes, world, Progress.restored(checkpoint.read("progress")))
+    training = build(recipes, world, Progress.restored(checkpoint.read("progress")), saved)
     new_validation = _check_content(saved["identity"]["content"], training.identity["content"])
     _check_length(training, old_schedule["total_steps"], changes)
 

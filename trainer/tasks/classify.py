@@ -112,7 +112,7 @@ class Classify(PretrainedTask):
 
         if sampling != Sampling():
             raise ConfigError("A classifier writes no text. Leave out the options for generating.")
-        return predict(model, self.preprocessor, rows, self.classes)
+        return predict(model, self.preprocessor, rows, self.objective)
 
     def export(self, model: Any, folder: Path, adapter: bool) -> None:
         # A pipeline should pad and truncate as training did.

@@ -124,6 +124,14 @@ class PretrainedTask(Task):
     def weight(self, batch: Any) -> float:
         return self.objective.weight(batch)
 
+    def _try_without_padding(self, model: Any) -> str | None:
+        if (
+            type(self).loss is not PretrainedTask.loss
+            or type(self).collate is not PretrainedTask.collate
+        ):
+            return "the task has a loss or a collate of its own"
+        return self.objective.try_without_padding(model, self.preprocessor)
+
     def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
         return self.objective.metrics(loss, outputs)
 

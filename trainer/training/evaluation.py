@@ -1,14 +1,13 @@
 """Scores a model on every validation row exactly once, and decides which score is better."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.config.schema import DIRECTIONS
 from trainer.data.loader import BatchLoader, MicroBatch, RankBatch
@@ -17,6 +16,7 @@ from trainer.errors import ConfigError, DataError, did_you_mean
 from trainer.parallel.engine import Engine
 from trainer.training.precision import Precision
 from trainer.utils.console import progress
+from trainer.utils.modes import in_eval_mode
 from trainer.utils.seeding import derive, seed_everything
 
 PREFIX = "val/"
@@ -81,7 +81,7 @@ class Evaluator:
         scored: list[_Scored] = []
         with (
             torch.no_grad(),
-            _in_eval_mode(self.engine.model),
+            in_eval_mode(self.engine.model),
             self.engine.evaluating(),
             self.loader.load(enumerate(batches)) as loaded,
             progress("Evaluating", len(rows)) as advance,
@@ -146,15 +146,3 @@ class Evaluator:
 def _readable_dtype(tensor: Tensor) -> torch.dtype:
     """NumPy and scikit-learn cannot read half precision."""
     return torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
-
-
-@contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train()
-        for module, training in modes.items():
-            module.training = training

@@ -1,7 +1,7 @@
 """The parts of one run, and how their state goes into a checkpoint and comes back."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch.optim import Optimizer
@@ -19,7 +19,7 @@ from trainer.training.evaluation import Evaluator, Monitor
 from trainer.training.flags import ModelFlags
 from trainer.training.precision import Precision
 from trainer.training.progress import Progress
-from trainer.training.step import Stepper
+from trainer.training.step import Choices, Stepper
 from trainer.training.weights import load_exactly
 
 START_ANEW = "To start a new run from these weights, use init_from= in place of resume=."
@@ -40,6 +40,7 @@ class Training:
     total_steps: int
     eval_every: int | None
     identity: dict[str, Any]  # A resume must find this unchanged.
+    choices: Choices
     progress: Progress
 
     def __post_init__(self) -> None:
@@ -54,13 +55,13 @@ class Training:
         self.optimizer_state = NamedOptimizerState(self.model, self.optimizer)
         self.flags = ModelFlags(self.model)
         parts = self.loader, self.precision, self.optimizer, self.schedule, self.ema
-        self.stepper = Stepper(engine, *parts, train.clip_norm)
+        self.stepper = Stepper(engine, *parts, train.clip_norm, self.choices)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that a checkpoint holds, by part."""
         run = {"config": self.config.saved(), "identity": self.identity, "monitor": self.monitored}
         return {
-            "run": run,
+            "run": run | {"choices": asdict(self.choices)},
             "assets": self.task.assets(),
             "progress": self.progress.state_dict(),
             "model": self.task.weights_to_save(self.model),

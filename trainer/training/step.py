@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.data.loader import BatchLoader, GlobalBatch, RankBatch
+from trainer.data.loader import BatchLoader, GlobalBatch, MicroBatch, RankBatch
 from trainer.errors import ConfigError
 from trainer.parallel.engine import Engine
 from trainer.schedulers.schedule import Schedule
 from trainer.training.ema import WeightAverage
 from trainer.training.gradients import clip, gradients_of, total_norm
 from trainer.training.precision import Precision
+from trainer.utils.row_dropout import RowDropout, RowMasks
 from trainer.utils.seeding import derive, seed_everything
 from trainer.utils.torch_compat import is_saved_buffer, unsharded
 from trainer.utils.validation import parameters_of
@@ -43,6 +44,23 @@ class StepResult:
         return self.skipped and math.isfinite(self.loss + self.penalty)
 
 
+@dataclass(frozen=True)
+class Choices:
+    """How a run computes where its config says `auto`. Checkpoints keep these fields."""
+
+    why_per_process: str | None
+    draws_per_step: bool  # Every micro-batch of a step then starts from the same seed.
+    why_padded: str | None
+
+    @property
+    def per_row(self) -> bool:
+        return self.why_per_process is None
+
+    @property
+    def padding_free(self) -> bool:
+        return self.why_padded is None
+
+
 Steps = Iterator[tuple[RankBatch, StepResult]]
 
 
@@ -60,8 +78,10 @@ class Stepper:
     schedule: Schedule
     ema: WeightAverage | None
     clip_norm: float | None
+    choices: Choices
 
     def __post_init__(self) -> None:
+        self._row_dropout = RowDropout(self.engine.model) if self.choices.per_row else None
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         self._needs_closure = needs_closure(self.optimizer)
         # They are kept by owner and name, since a module may replace a buffer with a new tensor.
@@ -146,7 +166,10 @@ class Stepper:
         seed_everything(derive(self.loader.seed, "compute", batch.number, world.rank), world.device)
         parts: list[Tensor] = []
         for count, each in enumerate(micro_batches, start=1):
-            with engine.accumulating(last=count == len(micro_batches), filler=not each.weight):
+            with (
+                engine.accumulating(last=count == len(micro_batches), filler=not each.weight),
+                self._randomness_of(each, batch.number),
+            ):
                 with self.precision.autocast():
                     loss = _scalar(engine.loss(each.batch), "loss")
                 part = loss if each.weight == total_weight else loss * (each.weight / total_weight)
@@ -154,6 +177,14 @@ class Stepper:
                 self.precision.backward(part if world.size == 1 else part * world.size, scaled)
             parts.append(part.detach())
         return parts[0] if len(parts) == 1 else torch.stack(parts).sum()
+
+    def _randomness_of(self, micro_batch: MicroBatch, step: int) -> AbstractContextManager[Any]:
+        if self._row_dropout is None:
+            return nullcontext()
+        seed = derive(self.loader.seed, "dropout", step)
+        if self.choices.draws_per_step:
+            seed_everything(seed, self.engine.world.device)
+        return self._row_dropout.using(RowMasks(seed, micro_batch.rows))
 
     def _add_penalty(self) -> list[Tensor]:
         """Every rank adds the whole penalty, after the gradients have been exchanged."""

@@ -21,3 +21,13 @@ def seed_everything(seed: int, device: torch.device | None = None) -> None:
     if device is not None and device.type != "cpu":
         seeder = torch.cuda.manual_seed_all if device.type == "cuda" else torch.mps.manual_seed
         seeder(seed)
+
+
+def generator_states(device: torch.device | None = None) -> tuple[object, ...]:
+    """It changes with every draw from a generator that `seed_everything` seeds."""
+    _, words, *numpy_rest = np.random.get_state()
+    on_device = []
+    if device is not None and device.type != "cpu":
+        on_device = [torch.get_device_module(device).get_rng_state(device)]
+    states = [each.numpy().tobytes() for each in (torch.get_rng_state(), *on_device)]
+    return random.getstate(), np.asarray(words).tobytes(), *numpy_rest, *states

@@ -16,6 +16,11 @@ foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 
+# It gives zeros, and not NaN, for a query that sees no key.
+safe_softmax = torch._safe_softmax
+# Unlike torch.compiler.disable, it does not import the compiler until it is called.
+never_compiled: Any = torch._disable_dynamo
+
 # The operator behind Tensor.item().
 ITEM = torch.ops.aten._local_scalar_dense.default
 

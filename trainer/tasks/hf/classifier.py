@@ -19,8 +19,23 @@ from trainer.utils.console import log
 ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION = 64, 4096
 
 
+def _first_tokens(model: Any, batch: Batch) -> Tensor:
+    ids = batch["input_ids"]
+    return torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)
+
+
+def _last_tokens(model: Any, batch: Batch) -> Tensor:
+    """A decoder's head reads the last token that is not the pad token. A text may end in that."""
+    ids = batch["input_ids"]
+    places = torch.arange(ids.shape[1], device=ids.device)
+    last = torch.where(ids != model.config.pad_token_id, places, 0).amax(1)
+    return _first_tokens(model, batch) + last
+
+
 class ClassifierLoss(Loss):
     """Cross-entropy over the classes, or the mean squared error if there are none."""
+
+    readers = (_first_tokens, _last_tokens)
 
     def __init__(self, classes: list[str] | None) -> None:
         self.classes = classes
@@ -28,7 +43,14 @@ class ClassifierLoss(Loss):
         self.default_monitor = f"val/{self.metric_names[0]}"
 
     def __call__(self, model: Any, batch: Batch) -> Tensor:
-        return self._loss(_logits(model, batch), batch["labels"])
+        return self._loss(self.logits(model, batch), batch["labels"])
+
+    def logits(self, model: Any, batch: Batch) -> Tensor:
+        inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
+        return self.run_model(model, batch, **inputs).logits.float()
+
+    def trial_row(self, ids: list[int]) -> dict[str, Any]:
+        return {"input_ids": ids}
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.classes:
@@ -36,7 +58,7 @@ class ClassifierLoss(Loss):
         return nn.functional.mse_loss(logits[:, 0], labels)
 
     def evaluate(self, model: Any, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        logits, labels = _logits(model, batch), batch["labels"]
+        logits, labels = self.logits(model, batch), batch["labels"]
         predicted = logits.argmax(-1) if self.classes else logits[:, 0]
         return self._loss(logits, labels), {"predicted": predicted, "true": labels}
 
@@ -47,8 +69,9 @@ class ClassifierLoss(Loss):
 
 @torch.no_grad()
 def predict(
-    model: Any, preprocessor: Preprocessor, rows: list[Row], classes: list[str] | None
+    model: Any, preprocessor: Preprocessor, rows: list[Row], loss: ClassifierLoss
 ) -> list[dict[str, Any]]:
+    classes = loss.classes
     (tokens,) = preprocessor.tokenise([[preprocessor.example(row) for row in rows]])
     report_truncation(sum(tokens.truncated), preprocessor.token_limit)
     inputs = as_rows(tokens.columns)
@@ -56,7 +79,7 @@ def predict(
     answers: list[dict[str, Any]] = [{} for _ in rows]
     for chosen in by_length(lengths, ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION):
         batch = to_device(preprocessor.collate([inputs[index] for index in chosen]), model.device)
-        logits = _logits(model.eval(), batch).cpu()
+        logits = loss.logits(model.eval(), batch).cpu()
         scores, best = (logits.softmax(-1) if classes else logits).max(-1)
         for index, score, number in zip(chosen, scores.numpy(), best.tolist(), strict=True):
             label = {"label": classes[number]} if classes else {}
@@ -78,10 +101,6 @@ def with_shared_classes(
             weights[key][list(shared)] = old[list(shared.values())]
     log.info("init_from: the labels differ; %d of them keep their output weights", len(shared))
     return weights
-
-
-def _logits(model: Any, batch: Batch) -> Tensor:
-    return model(**{k: v for k, v in batch.items() if k != "labels"}).logits.float()
 
 
 def class_metrics(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:

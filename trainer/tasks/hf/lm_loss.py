@@ -2,22 +2,26 @@
 
 The vocabulary projection is often the largest layer, and padding and prompts need none of it.
 Only its input is reduced, so whatever a model does to its logits afterwards still happens.
+Many logits are computed in chunks, where a trial has found out what the model does to them.
 """
 
 import math
 import threading
 from abc import abstractmethod
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from trainer.tasks.hf.chunked_loss import LogitTransform, chunked_cross_entropy
 from trainer.tasks.hf.loss import Batch, Loss
 from trainer.tasks.hf.preprocessor import Preprocessor
 from trainer.tasks.hf.tokens import TokenRow
+
+FEWEST_LOGITS_IN_CHUNKS = 1 << 22
 
 _wanted = threading.local()  # DataParallel runs its replicas in threads.
 
@@ -27,9 +31,11 @@ class TokenLoss(Loss):
 
     metric_names = ("perplexity",)
     skips_logits = False
+    _transform: LogitTransform | None = None  # It is set if the loss can be taken in chunks.
 
     @abstractmethod
-    def loss_on_labelled_positions(self, model: Any, batch: Batch) -> Tensor: ...
+    def inputs_and_targets(self, model: Any, batch: Batch) -> tuple[Batch, Tensor]:
+        """The model's arguments, and the token that each of the batch's `positions` predicts."""
 
     @abstractmethod
     def trial_rows(self, ids: list[int]) -> list[TokenRow]:
@@ -40,6 +46,40 @@ class TokenLoss(Loss):
             return self.loss_on_labelled_positions(model, batch)
         return _own_output(model, batch).loss
 
+    def loss_on_labelled_positions(self, model: Any, batch: Batch) -> Tensor:
+        inputs, targets = self.inputs_and_targets(model, batch)
+        projection = model.get_output_embeddings()
+        if not self._transform or len(targets) * projection.out_features < FEWEST_LOGITS_IN_CHUNKS:
+            return cross_entropy(self._logits(model, batch, inputs), targets)
+        hidden: list[Tensor] = []
+        self._logits(model, batch, inputs, divert_to=hidden)
+        # BART and its kin add a buffer to their logits.
+        biases = [projection.bias, getattr(model, "final_logits_bias", None)]
+        flat = [each.flatten() for each in biases if each is not None]
+        bias = torch.stack(flat).sum(0) if flat else None
+        return chunked_cross_entropy(hidden[0], projection.weight, bias, targets, self._transform)
+
+    def logits(self, model: Any, batch: Batch) -> Tensor:
+        return self._logits(model, batch, self.inputs_and_targets(model, batch)[0])
+
+    def _logits(
+        self, model: Any, batch: Batch, inputs: Batch, divert_to: list[Tensor] | None = None
+    ) -> Tensor:
+        """Those of the labelled positions, for a model whose projection has the hook below."""
+        _wanted.positions, _wanted.divert_to = batch["positions"], divert_to
+        try:
+            return self.run_model(model, batch, **inputs, use_cache=False).logits.squeeze(0).float()
+        finally:
+            _wanted.positions = _wanted.divert_to = None
+
+    def trial_row(self, ids: list[int]) -> TokenRow:
+        return {"input_ids": ids, "trained": [0] * (len(ids) // 2) + [1] * ((len(ids) + 1) // 2)}
+
+    def try_without_padding(self, model: Any, preprocessor: Preprocessor) -> str | None:
+        if not self.skips_logits:
+            return "the model's own loss needs every position"
+        return super().try_without_padding(model, preprocessor)
+
     def expected_loss(self, model: Any, batch: Batch) -> Tensor:
         return _own_output(model, batch).loss
 
@@ -48,7 +88,8 @@ class TokenLoss(Loss):
         """Skips the logits without a label from now on, if a trial gives the expected loss."""
         size = min(len(preprocessor.tokenizer), model.get_input_embeddings().weight.shape[0])
         batch = preprocessor.collate(self.trial_rows([size * n // 7 for n in (3, 5, 2, 4)]))
-        expected, self.skips_logits = self.expected_loss(model, batch), False
+        self.skips_logits, self._transform, self._padding_free = False, None, None
+        expected = self.expected_loss(model, batch)
         if (projection := model.get_output_embeddings()) is None:
             return
         hook = projection.register_forward_pre_hook(_keep_wanted)
@@ -57,6 +98,9 @@ class TokenLoss(Loss):
             self.skips_logits = _same(self.loss_on_labelled_positions(model, batch), expected)
         if not self.skips_logits:
             hook.remove()
+            return
+        with _without_final_bias(model):
+            self._transform = LogitTransform.measure(projection, lambda: self.logits(model, batch))
 
     def weight(self, batch: Batch) -> float:
         return len(batch["positions"])
@@ -70,11 +114,11 @@ class TokenLoss(Loss):
 
 
 class CausalLoss(TokenLoss):
-    def loss_on_labelled_positions(self, model: Any, batch: Batch) -> Tensor:
+    readers = (lambda model, batch: batch["positions"],)
+
+    def inputs_and_targets(self, model: Any, batch: Batch) -> tuple[Batch, Tensor]:
         # No token sees the padding after it, and attention is faster without a mask.
-        positions = batch["positions"]
-        targets = batch["labels"].flatten()[positions + 1]
-        return _loss_at(model, {"input_ids": batch["input_ids"]}, positions, targets)
+        return {"input_ids": batch["input_ids"]}, batch["labels"].flatten()[batch["positions"] + 1]
 
     def trial_rows(self, ids: list[int]) -> list[TokenRow]:
         return [
@@ -91,14 +135,14 @@ class CausalLoss(TokenLoss):
 
 
 class Seq2SeqLoss(TokenLoss):
-    def loss_on_labelled_positions(self, model: Any, batch: Batch) -> Tensor:
+    def inputs_and_targets(self, model: Any, batch: Batch) -> tuple[Batch, Tensor]:
         labels, positions = batch["labels"], batch["positions"]
         inputs = {
             "input_ids": batch["input_ids"],
             "attention_mask": batch["attention_mask"],
             "decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels=labels),
         }
-        return _loss_at(model, inputs, positions, labels.flatten()[positions])
+        return inputs, labels.flatten()[positions]
 
     def trial_rows(self, ids: list[int]) -> list[TokenRow]:
         return [{"input_ids": ids, "labels": ids[:2]}, {"input_ids": ids[2:], "labels": ids[1:]}]
@@ -113,17 +157,24 @@ def _keep_wanted(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] |
     positions = getattr(_wanted, "positions", None)
     if positions is None:
         return None
-    return (inputs[0].flatten(0, 1).index_select(0, positions)[None], *inputs[1:])
+    hidden = inputs[0].flatten(0, 1).index_select(0, positions)
+    if _wanted.divert_to is not None:
+        _wanted.divert_to.append(hidden)
+        hidden = hidden[:0]  # The model finishes its pass without projecting anything.
+    return (hidden[None], *inputs[1:])
 
 
-def _loss_at(model: Any, inputs: Batch, positions: Tensor, targets: Tensor) -> Tensor:
-    """The mean loss at these flat positions, for a model whose projection has the hook above."""
-    _wanted.positions = positions
+@contextmanager
+def _without_final_bias(model: Any) -> Iterator[None]:
+    """The chunked loss adds that buffer by itself, so it is no part of the measured transform."""
+    bias = getattr(model, "final_logits_bias", None)
+    if bias is not None:
+        model.final_logits_bias = torch.zeros_like(bias)
     try:
-        logits = model(**inputs, use_cache=False).logits
+        yield
     finally:
-        _wanted.positions = None
-    return cross_entropy(logits.squeeze(0).float(), targets)
+        if bias is not None:
+            model.final_logits_bias = bias
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

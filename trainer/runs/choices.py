@@ -1,0 +1,121 @@
+"""Settles `accum.padding_free` and `train.randomness` by trying them on the model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from trainer.config.schema import Config
+from trainer.data.loader import BatchLoader
+from trainer.data.microbatches import TOKENS_PER_PASS
+from trainer.errors import ConfigError
+from trainer.parallel.device import device_type
+from trainer.parallel.world import World
+from trainer.task import Task
+from trainer.training.precision import Precision
+from trainer.training.split_trial import BATCH_NORM, SplitFindings, try_splitting
+from trainer.training.step import Choices
+from trainer.utils.console import log
+
+
+def choose(
+    config: Config,
+    task: Task,
+    model: nn.Module,
+    loader: BatchLoader,
+    precision: Precision,
+    world: World,
+    saved: Mapping[str, Any] | None,
+) -> Choices:
+    """`saved` is the part "run" of the checkpoint that is resumed, whose choices are kept."""
+    if not (config.parallel.name == "fsdp" and world.size > 1):  # Its model need not fit one GPU.
+        model.to(world.device)
+    why_padded = settle_padding(config, task, model, saved)
+    kept = _kept(saved, "train", "randomness", config.train.randomness)
+    if kept and config.parallel.name != "dp":
+        return replace(kept, why_padded=why_padded)
+
+    findings = world.gather(_findings(config, model, loader, precision, world), world.saving)[0]
+    if findings.cause and findings.cause != BATCH_NORM:  # BatchNorm has a warning of its own.
+        log.warning(
+            "Splitting a few rows changes their gradient by %.2g%%, so the result depends on accum "
+            "and on the number of processes. %s",
+            *(100 * findings.difference, findings.cause),
+        )
+    why_per_process = _why_per_process(config, findings, loader.task is not task)
+    return Choices(why_per_process, findings.draws_per_step and not why_per_process, why_padded)
+
+
+def settle_padding(
+    config: Config, task: Task, model: nn.Module, saved: Mapping[str, Any] | None
+) -> str | None:
+    """Has the task compute real tokens only, or else returns why it pads."""
+    wanted, kept = config.accum.padding_free, None
+    if wanted is False:
+        return "accum.padding_free is false"
+    if (
+        wanted == "auto"
+        and (kept := _kept(saved, "accum", "padding_free", wanted))
+        and kept.why_padded
+    ):
+        return kept.why_padded
+    if config.compile:
+        reason: str | None = "compile needs the model's ordinary pass"
+    elif config.parallel.name == "dp":
+        reason = "parallel=dp needs the model's ordinary pass"
+    elif config.accum.pass_cost is not None:
+        reason = "accum.pass_cost asks for cuts between padded micro-batches"
+    else:
+        reason = task._try_without_padding(model)
+    if reason and wanted is True:
+        raise ConfigError(f"accum.padding_free=true cannot hold: {reason}. Leave it at auto.")
+    return reason
+
+
+def choose_after_training(
+    config: Config, task: Task, model: nn.Module, saved: Mapping[str, Any]
+) -> Choices:
+    """For `eval` and `predict`, which compute as the run's own evaluations did."""
+    kept = (
+        Choices(**saved["choices"]) if "choices" in saved else Choices("it is older", False, None)
+    )
+    return replace(kept, why_padded=settle_padding(config, task, model, saved))
+
+
+def apply_choices(loader: BatchLoader, choices: Choices, device: str) -> None:
+    loader.per_row = choices.per_row
+    if choices.padding_free:
+        loader.splitter = replace(loader.splitter, unpadded_tokens=TOKENS_PER_PASS[device])
+
+
+def _kept(saved: Mapping[str, Any] | None, section: str, key: str, now: Any) -> Choices | None:
+    """The checkpoint's choices, unless this setting has changed since."""
+    if saved and "choices" in saved and saved["config"][section].get(key) == now:
+        return Choices(**saved["choices"])
+    return None
+
+
+def _findings(
+    config: Config, model: nn.Module, loader: BatchLoader, precision: Precision, world: World
+) -> SplitFindings:
+    # No pass of the trial may need much more memory than one of the run's own.
+    most_rows = config.train.batch_size // (world.size * loader.splitter.micro_batches)
+    try:
+        return try_splitting(loader, model, most_rows, precision.autocast)
+    except Exception as error:  # If the fault is real, the first step will meet it and report it.
+        log.debug("The trial of a split failed: %r", error)
+        return SplitFindings(not_per_row=f"a trial on a few rows raised {type(error).__name__}")
+
+
+def _why_per_process(config: Config, findings: SplitFindings, over_gpus: bool) -> str | None:
+    wanted = config.train.randomness
+    if wanted == "per_process":
+        return "train.randomness is per_process"
+    reason = "parallel=dp computes in several threads" if over_gpus else findings.not_per_row
+    if reason and wanted == "per_row":
+        raise ConfigError(f"train.randomness=per_row cannot hold: {reason}. Leave it at auto.")
+    on_gpu = device_type(config.device) != "cpu"
+    if not reason and wanted == "auto" and on_gpu and findings.replaces_fused_attention:
+        return "per_row would cost the GPU its fused attention"
+    return reason

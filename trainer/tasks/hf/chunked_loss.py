@@ -1,0 +1,118 @@
+"""Cross-entropy over a vocabulary, a chunk of tokens at a time, so that all logits never exist."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# A chunk has this many logits. Smaller ones would read the projection's weights too often.
+LOGITS_PER_CHUNK = 1 << 24
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its projection's output x: cap * tanh(scale * x / cap), or scale * x."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def measure(
+        cls, projection: nn.Module, logits_of_model: Callable[[], Tensor]
+    ) -> "LogitTransform | None":
+        """Puts known values in place of the projection's output, and sees what comes out.
+
+        It is `None` if the model does anything else to them, or anything that it could learn.
+        """
+        if type(projection) is not nn.Linear:
+            return None
+        known = torch.tensor([2.0**-20, 2.0**60, 0, -300, -40, -3, 1, 9, 70], dtype=torch.float32)
+
+        def filled(like: Tensor) -> Tensor:
+            return known.repeat(like.numel())[: like.numel()].view(like.shape).to(like.device)
+
+        hook = projection.register_forward_hook(lambda _, inputs, output: filled(output))
+        with hook, torch.enable_grad():
+            logits = logits_of_model()
+        if logits.requires_grad or logits.shape[-1] != projection.out_features:
+            return None
+        tiny, huge = logits.flatten()[:2].tolist()
+        transform = cls(tiny * 2.0**20, huge if huge < 2.0**30 else None)
+        if not transform.scale > 0:
+            return None
+        return transform if torch.allclose(transform(filled(logits)), logits) else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """It works in place."""
+        if self.cap:
+            return x.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return x if self.scale == 1 else x.mul_(self.scale)
+
+
+def chunked_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> Tensor:
+    """The mean of cross_entropy(transform(linear(hidden, weight, bias)), targets)."""
+    kind = hidden.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    learns = torch.is_grad_enabled()
+    with torch.autocast(kind, enabled=False):
+        return _ChunkedCrossEntropy.apply(hidden, weight, bias, targets, transform, dtype, learns)
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits exist, so that nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        dtype: torch.dtype,
+        learns: bool,
+    ) -> Tensor:
+        inputs = (hidden, weight, bias)
+        of_hidden, of_weight, of_bias = gradients = [
+            torch.zeros_like(each) if each is not None and learns and each.requires_grad else None
+            for each in inputs
+        ]
+        matrix, total = weight.to(dtype), hidden.new_zeros((), dtype=torch.float32)
+        size = math.ceil(len(hidden) / math.ceil(len(hidden) * len(weight) / LOGITS_PER_CHUNK))
+        buffer = matrix.new_empty(size, len(weight))
+        for start in range(0, len(hidden), size):
+            x, target = hidden[start : start + size].to(dtype), targets[start : start + size, None]
+            logits = torch.mm(x, matrix.T, out=buffer[: len(x)])
+            logits = logits.to(torch.promote_types(dtype, torch.float32))
+            logits = transform(logits if bias is None else logits.add_(bias))
+            slope = 1 - (logits / transform.cap).square_() if transform.cap and learns else None
+            log_chances = torch.log_softmax(logits, -1, out=logits)
+            total = total - log_chances.gather(1, target).sum()
+            if not learns:
+                continue
+            # The gradient of the logits is the softmax, less 1 at the target.
+            error = log_chances.exp_().scatter_add_(1, target, logits.new_full(target.shape, -1))
+            error = (error if slope is None else error.mul_(slope)).to(dtype)
+            if of_hidden is not None:
+                of_hidden[start : start + size] = error @ matrix
+            if of_weight is not None and of_weight.dtype == dtype:
+                of_weight.addmm_(error.T, x)
+            elif of_weight is not None:
+                of_weight.add_(error.T @ x)
+            if of_bias is not None:
+                of_bias.add_(error.sum(0, dtype=of_bias.dtype))
+        ctx.gradients, ctx.factor = gradients, transform.scale / len(hidden)
+        return total / len(hidden)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, of_loss: Tensor) -> tuple[Tensor | None, ...]:
+        # They are handed over, so that autograd can keep them without a copy.
+        gradients, ctx.gradients = ctx.gradients, None
+        scaled = [None if each is None else each.mul_(of_loss * ctx.factor) for each in gradients]
+        return *scaled, None, None, None, None

@@ -1,0 +1,197 @@
+"""Computes a few rows whole and split, to find out what a split would change, and why."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.data.loader import BatchLoader, MicroBatch
+from trainer.data.microbatches import Rows
+from trainer.training.snapshot import leaving_no_trace
+from trainer.utils.batches import to_device
+from trainer.utils.row_dropout import RowDropout, RowMasks, draw_marker
+from trainer.utils.seeding import generator_states, seed_everything
+from trainer.utils.torch_compat import BatchNorm
+
+MOST_ROWS = 32
+WORK = 1e9  # The trial's tokens times the model's parameters, unless two rows are more.
+TOKENS_OF_A_ROW = 4  # This is assumed where a task gives no lengths.
+LARGEST_PROBE = 1 << 16  # The gradients of small tensors are quick to compute, and tell as much.
+
+BATCH_NORM = "BatchNorm mixes the rows of a micro-batch."
+NOT_REPEATABLE = (
+    "The same rows give another gradient each time. Draw from torch's, NumPy's or random's global "
+    "generator, and not from a private one. On a GPU, a kernel may not be deterministic."
+)
+MISSING_WEIGHT = (
+    "The loss is not a mean over what the task's weight method counts, which by default is rows. "
+    "Have weight(batch) return what the loss divides by, such as target tokens or class weights."
+)
+COUPLED_ROWS = (
+    "A row's loss depends on the rest of its micro-batch, as with in-batch negatives, mixup or "
+    "unmasked padding. For such a loss, use accum=none in one process."
+)
+
+
+@dataclass(frozen=True)
+class SplitFindings:
+    difference: float = 0.0  # It is relative to the gradient's size, with any noise held still.
+    cause: str | None = None  # It says why the difference is more than rounding.
+    not_per_row: str | None = None  # It says why the randomness cannot follow the rows.
+    draws_per_step: bool = False  # The model also draws for a whole pass, as LayerDrop does.
+    replaces_fused_attention: bool = False
+
+
+@dataclass(frozen=True)
+class _PassResult:
+    weight: float
+    gradient: Tensor
+    masks: RowMasks
+    generators: Any  # Their states afterwards.
+
+
+def try_splitting(
+    loader: BatchLoader, model: nn.Module, most_rows: int, autocast: Any = nullcontext
+) -> SplitFindings:
+    """Changes nothing, and passes on whatever the task's code raises."""
+    with (
+        leaving_no_trace(loader.task, model, loader.dataset),
+        warnings.catch_warnings(action="ignore"),
+        _only_probes_learning(model) as probes,
+    ):
+        trial = _Trial(replace(loader, per_row=True), model, probes, autocast)
+        rows = trial.pick_rows(most_rows)
+        return trial.findings(rows) if len(rows) > 1 else SplitFindings()
+
+
+class _Trial:
+    def __init__(
+        self, loader: BatchLoader, model: nn.Module, probes: list[Tensor], autocast: Any
+    ) -> None:
+        self.loader, self.model, self.probes = loader, model, probes
+        self.device, self.dropout = probes[0].device, RowDropout(model)
+        # Weights in half precision may need the run's autocast. Otherwise it would only add noise.
+        is_half = any(each.element_size() < 4 for each in model.parameters())
+        self.autocast = autocast if is_half else nullcontext
+        self.tolerance = 0.1 if is_half else 1e-3 if self.device.type == "cpu" else 1e-2
+
+    def pick_rows(self, most: int) -> Rows:
+        """Short rows that have weight, of different lengths where the task gives lengths."""
+        count = min(len(self.loader), 1024)
+        rows = np.random.default_rng(0).choice(len(self.loader), count, replace=False)
+        lengths = np.full(count, TOKENS_OF_A_ROW)
+        if self.loader.lengths is not None:
+            lengths = self.loader.lengths[rows]
+            order = np.argsort(lengths, kind="stable")
+            is_repeat = np.diff(lengths[order], prepend=-1) == 0
+            order = order[np.argsort(is_repeat, kind="stable")]
+            rows, lengths = rows[order], lengths[order]
+        tokens = WORK / sum(each.numel() for each in self.model.parameters())
+        tokens = min(tokens, self.loader.splitter.max_tokens or tokens)
+        picked: list[int] = []
+        for row, length in zip(rows[: 4 * MOST_ROWS], lengths, strict=False):
+            if len(picked) >= 2 and (len(picked) >= min(most, MOST_ROWS) or length > tokens):
+                break
+            if self._load(np.array([row])).weight:
+                picked.append(row)
+                tokens -= length
+        return np.array(picked)
+
+    def findings(self, rows: Rows) -> SplitFindings:
+        # The parts differ in size, and have two rows where they can, which BatchNorm needs.
+        cuts = [2, len(rows) // 2] if len(rows) >= 8 else [2] if len(rows) >= 4 else [1]
+        parts = np.split(rows, cuts)
+        whole, *pieces = (self._run(each) for each in (rows, *parts))
+        difference = _difference(whole, pieces)
+        not_per_row = self._why_not_per_row(rows, whole, pieces)
+        cause = None
+        if difference > self.tolerance:
+            difference, cause = self._diagnose(rows, parts)
+            if not cause:
+                not_per_row = not_per_row or "the model's noise is not laid out row by row"
+            elif cause == NOT_REPEATABLE:
+                not_per_row = "the task draws from a generator of its own"
+        seed_everything(0, self.device)
+        for _ in range(whole.masks.calls):
+            draw_marker()
+        draws = whole.generators != generator_states(self.device)
+        fused = whole.masks.replaced_fused_attention
+        return SplitFindings(difference, cause, not_per_row, draws, fused)
+
+    def _why_not_per_row(
+        self, rows: Rows, whole: _PassResult, pieces: list[_PassResult]
+    ) -> str | None:
+        self._load(rows)
+        before = generator_states()
+        seed_everything(0)
+        if generator_states() != before:
+            return "the task's collate draws random numbers"
+        if any(each.masks.sequences_per_row != whole.masks.sequences_per_row for each in pieces):
+            return "a dropout's input does not have the rows as its first dimension"
+        if any(each.generators != whole.generators for each in pieces):
+            return "the model or the loss draws random numbers other than dropout's"
+        return None
+
+    def _diagnose(self, rows: Rows, parts: list[Rows]) -> tuple[float, str | None]:
+        """Tries again without noise. If the difference is gone, the noise was its only cause."""
+        if any(isinstance(each, BatchNorm) and each.training for each in self.model.modules()):
+            whole, *pieces = (self._run(each) for each in (rows, *parts))
+            return _difference(whole, pieces), BATCH_NORM
+        first, again = self._run(rows), self._run(rows)
+        if (difference := _difference(first, [again])) > self.tolerance:
+            return difference, NOT_REPEATABLE
+        for module in self.model.modules():
+            module.training = False
+        whole, *pieces = (self._run(each) for each in (rows, *parts))
+        difference = _difference(whole, pieces)
+        # Noise that stays on in eval mode, such as a diffusion loss's, hides all other causes.
+        is_noisy = self._why_not_per_row(rows, whole, pieces)
+        if not difference > self.tolerance or is_noisy:
+            return (0.0 if is_noisy else difference), None
+        # With a wrong weight, other factors for the same parts give the whole gradient.
+        gradients = torch.stack([each.gradient for each in pieces], dim=1)
+        factors = torch.linalg.lstsq(gradients, whole.gradient[:, None], driver="gelsd").solution
+        rest = ((gradients @ factors)[:, 0] - whole.gradient).norm() / whole.gradient.norm()
+        return difference, MISSING_WEIGHT if rest < self.tolerance / 10 else COUPLED_ROWS
+
+    def _load(self, rows: Rows) -> MicroBatch:
+        return self.loader.micro_batches([rows], number=0, seed=0)[0]
+
+    def _run(self, rows: Rows) -> _PassResult:
+        loaded, masks = self._load(rows), RowMasks(0, rows)
+        seed_everything(0, self.device)
+        self.model.zero_grad()
+        with self.dropout.using(masks):
+            with self.autocast():
+                loss = self.loader.task.loss(self.model, to_device(loaded.batch, self.device))
+            loss.backward()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.probes]
+        flat = torch.cat([each.to_dense().flatten().cpu().double() for each in gradients])
+        return _PassResult(loaded.weight, flat, masks, generator_states(self.device))
+
+
+def _difference(whole: _PassResult, pieces: list[_PassResult]) -> float:
+    """It is NaN for rows whose loss is not finite, which then counts as no difference."""
+    total = sum(each.weight for each in pieces)
+    weighted = torch.stack([each.gradient * (each.weight / total) for each in pieces])
+    size = torch.maximum(whole.gradient.norm(), weighted.norm(dim=1).sum())
+    return float((weighted.sum(0) - whole.gradient).norm() / size.clamp_min(1e-30))
+
+
+@contextmanager
+def _only_probes_learning(model: nn.Module) -> Iterator[list[Tensor]]:
+    trainable: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
+    # A model of large tensors only is probed by the smallest of them.
+    limit = max(LARGEST_PROBE, min(each.numel() for each in trainable))
+    try:
+        for each in trainable:
+            each.requires_grad_(each.numel() <= limit)
+        yield [each for each in trainable if each.requires_grad]
+    finally:
+        for each in trainable:
+            each.requires_grad_(True).grad = None
