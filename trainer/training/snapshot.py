@@ -55,7 +55,7 @@ def _remember(value: Any, later: Callable[..., Any], seen: set[int]) -> None:
         # The rows of a long list are data.
         for item in value.values() if isinstance(value, dict) else list(value)[:64]:
             _remember(item, later, seen)
-    elif isinstance(value, torch.Generator) or isinstance(value, np.random.RandomState):
+    elif isinstance(value, (torch.Generator, np.random.RandomState)):
         later(value.set_state, value.get_state())
     elif isinstance(value, np.random.Generator):
         later(partial(setattr, value.bit_generator, "state"), value.bit_generator.state)

@@ -31,28 +31,35 @@ class PaddingFreePass:
     """The hooks act only inside `run`, and when a backward pass recomputes a block of it."""
 
     def __init__(self, model: Any) -> None:
-        self._config = model.config
         self._running: Packing | None = None  # It is set while a block computes a flat sequence.
         self._shortened: nn.Module | None = None  # This layer is computing only the read tokens.
-        self._outside: Any = None  # The attention implementation to go back to.
+        self._implementations: list[str] = []  # The ones to go back to.
         self._hooks: list[Any] = []
         for stack in block_stacks(model):
             *_, last = stack.values()
             for block in stack.values():
                 self._hook(block, self._enter_block, partial(self._leave_block, block is last))
-            for layer in last.modules():
-                if layer is not last and any(True for _ in layer.parameters()):
-                    self._hook(layer, self._keep_read_tokens, self._restore_length)
+                for layer in list(block.modules())[1:]:
+                    if hasattr(layer, "config"):
+                        self._hook(layer, self._switch_attention, self._switch_back)
+                    if block is last and list(layer.parameters()):
+                        self._hook(layer, self._keep_read_tokens, self._restore_length)
 
     def run(self, model: Any, inputs: dict[str, Any], real: Tensor, read: Tensor | None) -> Any:
         """`real` marks the real tokens, and `read` has the flat places whose output is needed."""
         if len(real) == 1:  # A single row has no padding.
             return model(**inputs)
         packing = Packing(real)
-        if read is not None and len(read) <= MOST_READ * packing.tokens:
+        # A recomputed block would have to leave out the same tokens, where no hook of ours runs.
+        recomputes = torch.is_grad_enabled() and model.is_gradient_checkpointing
+        if read is not None and not recomputes and len(read) <= MOST_READ * packing.tokens:
             packing.read_only(read)
-        with packed_as(packing), self._own_attention():
-            output = model(**inputs | {"attention_mask": real})
+        usual, model.config._attn_implementation = model.config._attn_implementation, IMPLEMENTATION
+        try:
+            with packed_as(packing):
+                output = model(**inputs | {"attention_mask": real})
+        finally:
+            model.config._attn_implementation = usual
         if not packing.is_unpacked:
             raise Unsupported("its blocks do not get their mask from transformers' interface")
         return output
@@ -71,31 +78,26 @@ class PaddingFreePass:
         self._hooks.append(module.register_forward_pre_hook(before, with_kwargs=True))
         self._hooks.append(module.register_forward_hook(after, always_call=True))
 
-    @contextmanager
-    def _own_attention(self) -> Iterator[None]:
-        before = self._config._attn_implementation
-        self._config._attn_implementation = IMPLEMENTATION
-        try:
-            yield
-        finally:
-            self._config._attn_implementation = before
+    def _switch_attention(self, layer: Any, args: Any, kwargs: Any) -> None:
+        """A layer that is recomputed in the backward pass is no longer inside `run`."""
+        self._implementations.append(layer.config._attn_implementation)
+        if _packing_in(args, kwargs):
+            layer.config._attn_implementation = IMPLEMENTATION
+
+    def _switch_back(self, layer: Any, args: Any, output: Any) -> None:
+        layer.config._attn_implementation = self._implementations.pop()
 
     def _enter_block(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
-        masks = [each for each in (*args, *kwargs.values()) if isinstance(each, RowMask)]
-        if not masks:
+        self._running = packing = _packing_in(args, kwargs)
+        if packing is None:
             return None
-        self._running = packing = masks[0].packing
         packing.has_attended = False
-        # A block that is recomputed in the backward pass is no longer inside `run`.
-        self._outside = self._config._attn_implementation
-        self._config._attn_implementation = IMPLEMENTATION
         return tree_map_only(Tensor, packing.flattened, (args, kwargs))
 
     def _leave_block(self, is_last: bool, _: nn.Module, args: Any, output: Any) -> Any:
         packing, self._running = self._running, None
         if packing is None:
             return None
-        self._config._attn_implementation = self._outside
         if output is None:  # The block has raised an exception.
             return None
         if not packing.has_attended:
@@ -123,6 +125,11 @@ def use_fused_activations(model: nn.Module) -> None:
         for name, child in module.named_children():
             if type(child) is NewGELUActivation:
                 setattr(module, name, nn.GELU(approximate="tanh").train(child.training))
+
+
+def _packing_in(args: Any, kwargs: Any) -> Packing | None:
+    masks = (each for each in (*args, *kwargs.values()) if isinstance(each, RowMask))
+    return next((mask.packing for mask in masks), None)
 
 
 def _on_hidden_state(change: Any, output: Any) -> Any:
