@@ -35,8 +35,10 @@ class PaddingFreePass:
         self._shortened: nn.Module | None = None  # This layer is computing only the read tokens.
         self._implementations: list[str] = []  # The ones to go back to.
         self._hooks: list[Any] = []
+        self._last_blocks: list[nn.Module] = []
         for stack in block_stacks(model):
             *_, last = stack.values()
+            self._last_blocks.append(last)
             for block in stack.values():
                 self._hook(block, self._enter_block, partial(self._leave_block, block is last))
                 for layer in list(block.modules())[1:]:
@@ -51,7 +53,9 @@ class PaddingFreePass:
             return model(**inputs)
         packing = Packing(real)
         # A recomputed block would have to leave out the same tokens, where no hook of ours runs.
-        recomputes = torch.is_grad_enabled() and model.is_gradient_checkpointing
+        recomputes = torch.is_grad_enabled() and any(
+            getattr(block, "gradient_checkpointing", False) for block in self._last_blocks
+        )
         if read is not None and not recomputes and len(read) <= MOST_READ * packing.tokens:
             packing.read_only(read)
         usual, model.config._attn_implementation = model.config._attn_implementation, IMPLEMENTATION
