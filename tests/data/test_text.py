@@ -43,7 +43,7 @@ def test_the_encoding_is_judged_by_the_whole_file(tmp_path, monkeypatch):
         ("café\n".encode() + "thé\n".encode("cp1252"), "line 1 has UTF-8 text and line 2"),
         ("Привет, как дела?\n".encode("cp1251"), "not in UTF-8, UTF-16 or Windows-1252"),
         (b"\xef\xbb\xbfone\ntw\xe9\n", "line 2: the file starts as UTF-8"),
-        (gzip.compress(SAMPLE.encode() * 50)[:-12], "damaged gzip"),
+        (gzip.compress(SAMPLE.encode() * 50, mtime=0)[:-12], "damaged gzip"),
     ],
 )
 def test_what_is_not_text_is_refused_with_its_cause(tmp_path, content, message):
