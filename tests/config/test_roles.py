@@ -36,6 +36,16 @@ def test_a_subclass_gets_its_bases_rate_paths_and_columns(in_tmp):
     assert custom(Renamed, "task.lora=4").optim["lr"] == 5e-4
 
 
+@pytest.mark.parametrize(
+    "naming", [["task.name=${oc.env:KIND}"], ["task.name=${kind}", "kind=classify"]]
+)
+def test_a_task_named_by_an_interpolation_gets_its_rate_and_paths(in_tmp, monkeypatch, naming):
+    monkeypatch.setenv("KIND", "classify")
+    (in_tmp / "rows.csv").touch()
+    config = compose([*naming, "task.model=m", "task.train=rows.csv"])
+    assert (config.optim["lr"], config.task["train"]) == (5e-5, str(in_tmp / "rows.csv"))
+
+
 def test_a_subclass_can_declare_a_path_of_its_own(in_tmp):
     (in_tmp / "terms.txt").touch()
     config = custom(WithGlossary, "task.glossary=terms.txt")

@@ -1,11 +1,13 @@
 """Turns a command line into a checked Config: defaults, then files or a saved run, then words."""
 
+import copy
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainer.config.hydra_adapter import ConfigFiles, Layer
-from trainer.config.interpolation import resolve
+from trainer.config.interpolation import resolve, task_name
 from trainer.config.layers import assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
 from trainer.config.roles import Role, TaskDeclaration
@@ -70,8 +72,7 @@ def compose_values(
             key.rsplit(".", n)[0] for key in flatten(values) for n in range(key.count(".") + 1)
         }
         settings = [each for each in settings if each.sign != "~" or each.key in present]
-    names = [{"name": each.value()} for each in settings if each.key == "task.name"]
-    task = task or TaskDeclaration.of_section(names[-1] if names else values.get("task"))
+    task = task or _declaration_of_task(values, settings)
     _apply(values, settings, task)
     return resolve(values, task) if resolved else values
 
@@ -177,6 +178,14 @@ def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str])
             lay_over(new, {group: carried_over(group, old, option)}, "The saved config")
         lay_over(values, new, own[-1].name)
     return values
+
+
+def _declaration_of_task(values: dict[str, Any], settings: Sequence[Override]) -> TaskDeclaration:
+    """The task's own words are left out, because its declaration says how they are read."""
+    values = copy.deepcopy(values)
+    others = [each for each in settings if not re.match(r"task\.(?!name$)", each.key)]
+    _apply(values, others, TaskDeclaration())
+    return TaskDeclaration.of_section({"name": task_name(values)})
 
 
 def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDeclaration) -> None:

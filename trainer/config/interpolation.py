@@ -4,6 +4,7 @@ import datetime
 import glob
 import os
 import re
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainer.config.roles import Role, TaskDeclaration
-from trainer.config.schema import Config, keys_with
+from trainer.config.schema import Config, flatten, keys_with
 from trainer.errors import ConfigError
 
 
@@ -41,6 +42,15 @@ def resolve(values: dict[str, Any], task: TaskDeclaration) -> dict[str, Any]:
             key: _absolute(section[key]) for key in task.having(Role.PATH) if key in section
         }
     return dict(resolved)
+
+
+def task_name(values: dict[str, Any]) -> Any:
+    """`task.name`, which may itself be a ${...}. If that fails, `resolve` says why."""
+    name = flatten(values).get("task.name")
+    if "${" in str(name):
+        with suppress(OmegaConfBaseException):
+            return OmegaConf.create(values).task.name
+    return name
 
 
 def register_resolvers(task: TaskDeclaration) -> None:
