@@ -15,6 +15,7 @@ from trainer.errors import ConfigError
 from trainer.optim.fused import Slot
 from trainer.utils.console import log
 from trainer.utils.torch_compat import is_sharded
+from trainer.utils.validation import NotNegative, coerce
 
 ParamGroup = dict[str, Any]
 
@@ -53,6 +54,9 @@ class LocalOptimizer(torch.optim.Optimizer):
             )
         self.param_groups.append(group)
 
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
     def _check_keys(self, group: ParamGroup) -> None:
         """Refuses a misspelt setting. Other keys may be the caller's own labels, and are kept."""
         unknown = group.keys() - self.defaults.keys() - MEMBER_KEYS - SCHEDULER_KEYS
@@ -77,8 +81,7 @@ class LocalOptimizer(torch.optim.Optimizer):
 
     def _check_ready(self) -> None:
         """Raises before anything has changed, so that a refused step is not half taken."""
-        grads = (param.grad for group in self.param_groups for param in group["params"])
-        sparse = (grad is not None and grad.layout != torch.strided for grad in grads)
+        sparse = (p.grad is not None and p.grad.layout != torch.strided for p in self._params())
         if not self._takes_sparse_gradients and any(sparse):
             raise ConfigError(
                 f"{type(self).__name__} does not support sparse gradients. "
@@ -102,12 +105,11 @@ class LocalOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy of the state. Unlike torch's own loading, it leaves masks boolean."""
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        params = [param for group in self.param_groups for param in group["params"]]
         saved = state_dict["state"]
         # Groups of unequal size are torch's to refuse, just below.
         state = {
             param: {name: _restored(name, value, param) for name, value in saved[key].items()}
-            for key, param in zip(keys, params, strict=False)
+            for key, param in zip(keys, self._params(), strict=False)
             if key in saved
         }
         # A state from a related optimizer, such as torch's AdamW, lacks some of the settings.
@@ -172,9 +174,4 @@ def require(valid: bool, name: str, expected: str, value: Any) -> None:
 
 def require_non_negative(settings: ParamGroup, *names: str) -> None:
     for name in names:
-        value = settings[name]
-        require(is_number(value) and value >= 0, name, "a number of at least 0", value)
-
-
-def require_flag(name: str, value: Any) -> None:
-    require(isinstance(value, bool), name, "true or false", value)
+        coerce(settings[name], NotNegative, name)

@@ -5,8 +5,9 @@ import math
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim.base import AdamVariant, ParamGroup, require_flag
+from trainer.optim.base import AdamVariant, ParamGroup
 from trainer.optim.fused import Slot, adam_update
+from trainer.utils.validation import coerce
 
 
 class BertAdamW(AdamVariant):
@@ -43,7 +44,7 @@ class BertAdamW(AdamVariant):
 
     def _check_settings(self, settings: ParamGroup) -> None:
         super()._check_settings(settings)
-        require_flag("correct_bias", settings["correct_bias"])
+        coerce(settings["correct_bias"], bool, "correct_bias")
 
     def _update(self, group: ParamGroup, params: list[Tensor], step: int) -> None:
         self._update_slots(group, [self._slot(param) for param in params], step)

@@ -14,7 +14,6 @@ from trainer.errors import ConfigError
 from trainer.optim import construct
 from trainer.optim.combined import Combined, is_selective, suited_parameters
 from trainer.optim.groups import GroupRules, group_parameters, named_groups
-from trainer.optim.rprop import follow_schedule
 from trainer.registry import OPTIMIZERS, Entry
 from trainer.utils.console import log
 from trainer.utils.validation import (
@@ -145,10 +144,7 @@ class OptimizerRecipe:
             group.update(_check(target, construct.settings_of(group), "optim.groups"))
         if is_selective(target):
             return self._build_with_rest(model, groups)
-        optimizer = construct.for_model(model, target, groups, self.arguments, "optim")
-        if target is torch.optim.Rprop:
-            follow_schedule(optimizer)
-        return optimizer
+        return construct.for_model(model, target, groups, self.arguments, "optim")
 
     def _rest_arguments(self) -> dict[str, Any]:
         shared = {"lr": self.value_of("lr"), "weight_decay": self.value_of("weight_decay") or 0.0}

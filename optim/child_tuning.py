@@ -9,10 +9,11 @@ from torch.optim.optimizer import ParamsT
 
 from trainer.errors import ConfigError, did_you_mean
 from trainer.optim import fisher
-from trainer.optim.base import AdamVariant, ParamGroup, is_integer, is_number, require
+from trainer.optim.base import AdamVariant, ParamGroup, is_integer, require
 from trainer.optim.bernoulli import WINDOW, thinned
 from trainer.optim.bert_adamw import BertAdamW
 from trainer.optim.fused import Slot
+from trainer.utils.validation import Positive, coerce
 
 TASK_FREE, TASK_DRIVEN = "ChildTuning-F", "ChildTuning-D"
 FISHER_SETTINGS = ("fisher_batches", "fisher_match", "fisher_clip")
@@ -138,8 +139,8 @@ class ChildTuningAdamW(BertAdamW):
                 raise ConfigError(f"{name} takes effect only with mode={TASK_DRIVEN}.")
         fisher.require_batch_cap("fisher_batches", settings["fisher_batches"])
         settings["fisher_match"] = fisher.as_fragments("fisher_match", settings["fisher_match"])
-        if (clip := settings["fisher_clip"]) is not None:
-            require(is_number(clip) and clip > 0, "fisher_clip", "a number above 0", clip)
+        if settings["fisher_clip"] is not None:
+            coerce(settings["fisher_clip"], Positive, "fisher_clip")
 
         # D ranks all groups' elements together, whereas F can keep another share in each.
         for name in ("mode", *FISHER_SETTINGS, *(["reserve_p"] if mode == TASK_DRIVEN else [])):
@@ -185,9 +186,6 @@ class ChildTuningAdamW(BertAdamW):
         if "param_names" in group:
             return dict(zip(group["params"], group["param_names"], strict=True))
         return {param: position for position, param in enumerate(self._params())}
-
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
 
 
 def _pieces(tensors: Slot) -> Iterator[tuple[int, Slot]]:

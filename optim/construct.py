@@ -1,4 +1,4 @@
-"""Calls an optimizer's constructor, for a model or for a trial, and words what it refuses."""
+"""Calls an optimizer's constructor, for a model or for a trial, and explains its refusals."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -40,7 +40,10 @@ def for_model(
                     f"{target.__name__} with these settings cannot take the sparse gradients of "
                     "this model's embedding. Build it with sparse=False, or use optim=sparseadam."
                 )
-    return _construct(target, groups, _fuse_if_safe(target, arguments, model), section)
+    optimizer = _construct(target, groups, _fuse_if_safe(target, arguments, model), section)
+    if target is torch.optim.Rprop:
+        _make_rprop_follow_schedule(optimizer)
+    return optimizer
 
 
 def on_stand_in(target: Any, arguments: Mapping[str, Any], section: str) -> Optimizer:
@@ -102,3 +105,30 @@ def _fuse_if_safe(target: Any, arguments: dict[str, Any], model: nn.Module) -> d
         if p.requires_grad
     )
     return {**arguments, "fused": True} if safe else arguments
+
+
+def _make_rprop_follow_schedule(optimizer: Optimizer) -> None:
+    """Scales each update by the current lr over the first, as a schedule does for any other.
+
+    Rprop reads its lr once, as the first step size. Left alone it would ignore every schedule,
+    and under a warm-up it would start from a step size of zero.
+    """
+    for group in optimizer.param_groups:
+        group["first_lr"] = group["lr"]
+    scaled: list[tuple[dict[str, Any], float, list[torch.Tensor]]] = []
+
+    def before(optimizer: Optimizer, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            if group["first_lr"] and group["lr"] != group["first_lr"]:
+                scaled.append((group, group["lr"], [p.detach().clone() for p in group["params"]]))
+                group["lr"] = group["first_lr"]
+
+    @torch.no_grad()
+    def after(*_: Any) -> None:
+        while scaled:
+            group, group["lr"], old_values = scaled.pop()
+            for parameter, old in zip(group["params"], old_values, strict=True):
+                parameter.lerp_(old, 1 - group["lr"] / group["first_lr"])
+
+    optimizer.register_step_pre_hook(before)
+    optimizer.register_step_post_hook(after)

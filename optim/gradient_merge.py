@@ -14,9 +14,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from trainer.errors import ConfigError
-from trainer.optim.base import is_integer, is_number, require, require_flag
+from trainer.optim.base import is_integer, require
 from trainer.utils.torch_compat import uncompiled
-from trainer.utils.validation import needs_argument
+from trainer.utils.validation import Positive, coerce, needs_argument
 
 
 class GradientMerge:
@@ -64,9 +64,8 @@ class GradientMerge:
     ) -> None:
         is_optimizer = isinstance(inner_optimizer, torch.optim.Optimizer)
         require(is_optimizer, "inner_optimizer", "a torch optimizer", inner_optimizer)
-        require_flag("avg", avg)
         if clip_norm is not None:
-            require(is_number(clip_norm) and clip_norm > 0, "clip_norm", "above 0", clip_norm)
+            coerce(clip_norm, Positive, "clip_norm")
         if isinstance(inner_optimizer, torch.optim.LBFGS):
             raise ConfigError("LBFGS recomputes its gradient, so accumulate inside its closure.")
         if scheduler is not None and needs_argument(scheduler.step):
@@ -75,7 +74,7 @@ class GradientMerge:
             )
         self.inner_optimizer = inner_optimizer
         self.k_steps = k_steps
-        self.avg = avg
+        self.avg = coerce(avg, bool, "avg")
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.scheduler = scheduler
         self.clip_norm = clip_norm

@@ -5,9 +5,10 @@ import math
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim.base import AdamVariant, ParamGroup, require_flag
+from trainer.optim.base import AdamVariant, ParamGroup
 from trainer.optim.fused import adam_update
 from trainer.utils.torch_compat import foreach_add_
+from trainer.utils.validation import coerce
 
 
 class FusedRAdam(AdamVariant):
@@ -52,7 +53,7 @@ class FusedRAdam(AdamVariant):
 
     def _check_settings(self, settings: ParamGroup) -> None:
         super()._check_settings(settings)
-        require_flag("decoupled_weight_decay", settings["decoupled_weight_decay"])
+        coerce(settings["decoupled_weight_decay"], bool, "decoupled_weight_decay")
 
     def _update(self, group: ParamGroup, params: list[Tensor], step: int) -> None:
         lr, betas, decay = group["lr"], group["betas"], group["weight_decay"]

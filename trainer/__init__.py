@@ -32,24 +32,21 @@ __all__ = [
     "run",
 ]
 
-_HOMES = {
-    "Callback": "callback",
-    "Task": "task",
-    "TrainerError": "errors",
-    "get_scheduler": "haystack",
-    "initialize_optimizer": "haystack",
-    "optimize_model": "haystack",
-    "register_optimizer": "registry",
-    "register_scheduler": "registry",
-    "register_task": "registry",
-    "run": "runs.launch",
+_MODULES = {
+    "callback": ["Callback"],
+    "errors": ["TrainerError"],
+    "haystack": ["get_scheduler", "initialize_optimizer", "optimize_model"],
+    "registry": ["register_optimizer", "register_scheduler", "register_task"],
+    "runs.launch": ["run"],
+    "task": ["Task"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
-    return getattr(import_module(f"trainer.{_HOMES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"trainer.{module}"), name)
+    raise AttributeError(f"module 'trainer' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -21,10 +21,10 @@ from trainer.utils.console import console, log, progress, show
 from trainer.utils.validation import parameters_of
 
 FEWEST_POINTS = 10
-NON_FINITE_IN_A_ROW = 3  # One may be down to a bad row.
+NON_FINITE_IN_A_ROW = 3  # A single one may come from a bad row.
 # The lowest point itself wanders along a flat valley, tenfold between seeds. Its edge does not.
 MOST_OF_THE_FALL = 0.9
-SAFETY_FACTOR = 2  # A step's loss is owed to the lower rates before it.
+SAFETY_FACTOR = 2  # A step's loss results from the lower rates before it.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def find_lr(request: RunRequest, rates: list[float], plot: Path | None) -> None:
         raise ConfigError("find-lr continues no run. For a run's weights, use init_from=RUN.")
     if request.config.run_dir:
         log.info("find-lr writes no run, so %s stays as it is.", request.config.run_dir)
-    config = _for_the_test(request.config, rates)
+    config = _range_test_config(request.config, rates)
     recipes = Recipes.read(config)
     training = build(recipes, World(choose_device(config.device)))
     calibrate(training)
@@ -92,7 +92,7 @@ def find_lr(request: RunRequest, rates: list[float], plot: Path | None) -> None:
     print(f"optim.lr={suggestion:g}")
 
 
-def _for_the_test(config: Config, rates: list[float]) -> Config:
+def _range_test_config(config: Config, rates: list[float]) -> Config:
     """The same model, data and optimizer, in one process, on a schedule that changes nothing."""
     entry = read_optimizer(config.optim, config.seed).entry
     if "lr" not in parameters_of(entry.target) and "lr" not in config.optim:

@@ -103,7 +103,10 @@ def _split_at_commas(text: str) -> list[str]:
     """Splits at the commas that are outside quotes and brackets."""
     items, depth = [""], 0
     for token in _TOKEN.findall(text):
-        depth = max(0, depth + (token in ("(", "[", "{")) - (token in (")", "]", "}")))
+        if token in ("(", "[", "{"):
+            depth += 1
+        elif token in (")", "]", "}") and depth:
+            depth -= 1
         if token == "," and not depth:
             items.append("")
         else:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.config.hydra_adapter import ConfigFiles, Layer
+from trainer.config.hydra_adapter import PLUGIN_GROUPS, ConfigFiles, Layer
 from trainer.config.interpolation import resolve, task_name
 from trainer.config.layers import assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
@@ -23,8 +23,6 @@ from trainer.config.schema import (
 )
 from trainer.errors import ConfigError
 from trainer.utils.console import log
-
-PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
 
 _RUN_PATHS = keys_with(Role.NAME | Role.PATH)
 
@@ -67,7 +65,7 @@ def compose_values(
         values = _over_saved(saved, layers, picked)
     values.pop("hydra", None)
     settings = [each for each in overrides if not files.is_group(each.key)]
-    if saved is not None:  # In a repeated command, ~key has had its effect.
+    if saved is not None:  # A repeated command's ~key finds its key gone, which is no mistake.
         present = {
             key.rsplit(".", n)[0] for key in flatten(values) for n in range(key.count(".") + 1)
         }

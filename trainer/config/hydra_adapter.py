@@ -25,6 +25,7 @@ from trainer.errors import ConfigError, did_you_mean
 from trainer.utils.files import user_path
 
 USER = "user"
+PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,10 @@ class ConfigFiles:
         try:
             found = self.loader.compute_defaults_list("config", list(choices), RunMode.RUN)
         except MissingConfigException as error:
-            raise ConfigError(self._explain_missing(error)) from None
+            raise ConfigError(self.explain_missing(error)) from None
+        except ConfigError:
+            raise
         except (HydraException, ValueError, RecursionError) as error:
-            if isinstance(error, ConfigError):
-                raise
             reason = str(error)
             if twice := re.match(r"Multiple values for (\w+)|(\w+) appears more than once", reason):
                 group = twice[1] or twice[2]
@@ -100,13 +101,18 @@ class ConfigFiles:
             layers.append(Layer(f"{each.config_path}.yaml", group, values, loaded.provider == USER))
         return layers, {k: v for k, v in found.overrides.known_choices.items() if v is not None}
 
-    def _explain_missing(self, error: MissingConfigException) -> str:
+    def explain_missing(self, error: MissingConfigException) -> str:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         options = self.options(group) if group else []
         if not options:
             return f"A defaults list names {error.missing_cfg_file}, and there is no such file."
         message = f"{group} has no option {option!r}.{did_you_mean(option, options)}"
         message += f" Choose from: {', '.join(options)}."
+        if group in PLUGIN_GROUPS:
+            package = f"hydra-{option.partition('_')[0]}-{group.rpartition('/')[2]}"
+            return f"{message} A plugin must be installed first, as in: pip install {package}"
+        if group.startswith("hydra/"):
+            return message
         if Path("conf", group, f"{option}.yaml").exists():
             return f"{message} To use conf/{group}/{option}.yaml, add --config-dir conf."
         if group in NAMED_GROUPS:

@@ -12,13 +12,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.axes import MOST_JOBS, Axis, readable_by_hydra
-from trainer.config.compose import PLUGIN_GROUPS, group_choices, sweep_settings
+from trainer.config.compose import group_choices, sweep_settings
 from trainer.config.hydra_adapter import ConfigFiles
 from trainer.config.interpolation import register_resolvers
 from trainer.config.overrides import Override
 from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import flatten
-from trainer.errors import ConfigError, did_you_mean
+from trainer.errors import ConfigError
 
 Point = dict[str, str]  # One job's value for each swept key, as Hydra writes it.
 
@@ -152,14 +152,7 @@ def _compose(files: ConfigFiles, words: list[str]) -> DictConfig:
     try:
         return files.loader.load_configuration("config", words, RunMode.MULTIRUN)
     except MissingConfigException as error:
-        group, _, option = (error.missing_cfg_file or "").rpartition("/")
-        options = files.options(group)
-        message = f"{group} has no option {option!r}.{did_you_mean(option, options)}"
-        message += f" Choose from: {', '.join(options)}."
-        if group in PLUGIN_GROUPS:
-            package = f"hydra-{option.partition('_')[0]}-{group.rpartition('/')[2]}"
-            message += f" A plugin must be installed first, as in: pip install {package}"
-        raise ConfigError(message) from None
+        raise ConfigError(files.explain_missing(error)) from None
     except HydraException as error:
         reasons = [str(each) for each in (error, error.__cause__) if each and str(each)]
         lines = [line for reason in reasons for line in reason.splitlines() if line[:1].strip()]

@@ -1,1 +1,1 @@
-"""Where records go. To add a tracker, write a `Logger` and name it in `log.to`."""
+"""Where records go. To add a tracker, write a `Logger` and name it in trackers.py."""

@@ -27,7 +27,7 @@ from trainer.runs.request import RunRequest
 from trainer.runs.train import RunResult
 from trainer.runs.worker import JOB, RUN_FOLDER, Failure, collect, post
 from trainer.task import Task
-from trainer.utils.console import console, log, messages
+from trainer.utils.console import console, log, logger_set_to, messages
 from trainer.utils.signals import STOP_SIGNALS
 
 SECONDS_TO_FOLLOW_A_FAILURE = 3
@@ -42,15 +42,17 @@ def train_in_processes(
         mailbox = Path(name)
         post(mailbox, JOB, (sys.path, _pickled_job(request, started, task)))
         ranks = _LocalRanks(count, mailbox)
-        with ranks.running():
+        # torch's launcher would report each failure a second time.
+        torch_log = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
+        with logger_set_to(torch_log, logging.CRITICAL), ranks.running():
             ranks.wait(period=0.05)
         reports = [collect(mailbox, str(rank)) for rank in range(count)]
         folder = collect(mailbox, RUN_FOLDER)
 
     # A library that crashes as a process exits does not undo a run that all have completed.
     if all(isinstance(report, RunResult) for report in reports):
-        ending: RunResult = reports[0]
-        return replace(ending, signal=ending.signal and (ranks.signal or ending.signal))
+        result: RunResult = reports[0]
+        return replace(result, signal=ranks.signal) if result.signal and ranks.signal else result
     console.show_cursor()
     if ranks.signal and ranks.statuses.get(0) == -signal.SIGTERM:
         signal.raise_signal(ranks.signal)  # It came before there was anything to save.
@@ -59,7 +61,7 @@ def train_in_processes(
 
 
 class _LocalRanks(SubprocessContext):
-    """Each is in a session of its own, so a terminal's Ctrl-C reaches only the launcher."""
+    """Each rank is in a session of its own, so a terminal's Ctrl-C reaches only the launcher."""
 
     def __init__(self, count: int, mailbox: Path) -> None:
         # With -P, a user's file cannot take the place of a module as the process starts.
@@ -84,9 +86,6 @@ class _LocalRanks(SubprocessContext):
         in_main_thread = threading.current_thread() is threading.main_thread()
         taken = [*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT] if in_main_thread else []
         earlier = {number: signal.getsignal(number) or signal.SIG_DFL for number in taken}
-        torch_log = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
-        level = torch_log.level
-        torch_log.setLevel(logging.CRITICAL)  # It would report each failure a second time.
         try:
             self.start()  # This sets torch's handlers, which would give no time to save.
             for number, handler in earlier.items():
@@ -97,7 +96,6 @@ class _LocalRanks(SubprocessContext):
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)  # This includes its loader workers.
             super().close(signal.SIGKILL)
-            torch_log.setLevel(level)
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
@@ -142,13 +140,12 @@ def _pickled_job(request: RunRequest, started: float, task: Task | None) -> byte
             )
     registered = {registry.kind: registry.local for registry in REGISTRIES}
     try:
-        packed: bytes = cloudpickle.dumps((request, started, task, registered))
+        return bytes(cloudpickle.dumps((request, started, task, registered)))
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise ConfigError(
             "The task or a registered class cannot be copied to the processes of parallel.nproc: "
             f"{error}. Open files and connections in its methods, not its constructor, {instead}."
         ) from None
-    return packed
 
 
 def _first_failure(

@@ -15,6 +15,9 @@ foreach_add_ = torch._foreach_add_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+fused_adagrad_ = torch._fused_adagrad_
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
 
 # The operator behind Tensor.item().
 ITEM = torch.ops.aten._local_scalar_dense.default
@@ -75,11 +78,6 @@ def stop_workers(loader_iterator: Any, kill: bool = False) -> None:
         for worker in loader_iterator._workers:
             worker.kill()
     loader_iterator._shutdown_workers()
-
-
-fused_adagrad_ = torch._fused_adagrad_
-fused_adam_ = torch._fused_adam_
-fused_adamw_ = torch._fused_adamw_
 
 
 def sparse_indices(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from trainer.utils.formatting import shown
 
 MOST_CURVES = 20
 MOST_POINTS = 400  # In a longer curve, neighbouring points are averaged.
-# These are multiples of the largest value of the best runs.
+# A value this many times the best runs' largest makes the axis logarithmic, or is left out.
 LOGARITHMIC, OFF_THE_CHART = 10, 1000
 
 

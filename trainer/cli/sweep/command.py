@@ -36,7 +36,7 @@ if TYPE_CHECKING:  # The runner imports torch, which a misspelt key need not wai
 
 def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
     """Runs the sweep and returns its exit status."""
-    if (place := launcher_rank()) and place.size > 1:
+    if (rank := launcher_rank()) and rank.size > 1:
         raise ConfigError("Each process would run the whole sweep. Use parallel.nproc=N with -m.")
     words = SweepWords.read(given, config_dirs)
     if words.hydra.hydra.mode == RunMode.RUN:

@@ -93,8 +93,8 @@ class JobRunner:
             log.info("\n%s: %s", title, name)
             try:
                 job.note_origin()
-                ending = launch(job.request(), time.time())
-                result = JobResult(name, 128 + ending.signal if ending.signal else 0)
+                stopped_by = launch(job.request(), time.time()).signal
+                result = JobResult(name, 128 + stopped_by if stopped_by else 0)
             except (TrainerError, TrainingFailed) as error:
                 show(f"Error: {error}", "red")
                 result = JobResult(name, 2 if isinstance(error, TrainerError) else 1, str(error))
