@@ -69,6 +69,9 @@ class Classify(PretrainedTask):
     def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         return self.objective.evaluate(model, batch)
 
+    def default_monitor(self) -> str:
+        return f"val/{self.metric_names()[0]}"
+
     def describe(self) -> dict[str, str]:
         labels = self.preprocessor.describe(self.splits.training_rows(), bool(self.columns))
         return super().describe() | labels

@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 
 SHORTEST_MAX_LENGTH = 4
 DEFAULT_VAL_FRACTION = 0.1
+# These were private methods of the shipped tasks, and are now those of their parts.
+MOVED_METHODS = (
+    *("columns_to_read", "example", "tokenise", "tokenise_all", "survey", "check_model"),
+    *("configure", "finish_model", "head_modules", "thin_loss", "own_loss", "prompts", "stop_ids"),
+)
 
 
 @dataclass(eq=False)
@@ -58,6 +63,11 @@ class PretrainedTask(Task):
         from trainer.tasks.hf.model import ModelLoader
         from trainer.tasks.hf.source import ModelSource
 
+        if moved := [name for name in MOVED_METHODS if callable(getattr(type(self), name, None))]:
+            raise ConfigError(
+                f"{type(self).__name__}.{moved[0]} would never be called. Override the task's "
+                "preprocessor, objective, adapt_config or adapt_model instead."
+            )
         if not self.model.strip():
             raise ConfigError("task.model is empty. Give a Hugging Face name or a folder.")
         if self.val is not None and self.val_fraction is not None:
@@ -129,9 +139,6 @@ class PretrainedTask(Task):
 
     def metric_names(self) -> Sequence[str]:
         return self.objective.metric_names
-
-    def default_monitor(self) -> str:
-        return self.objective.default_monitor
 
     def describe(self) -> dict[str, str]:
         return self.model_loader.facts | self.splits.describe() | self.objective.describe()

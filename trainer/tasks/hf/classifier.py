@@ -25,7 +25,6 @@ class ClassifierLoss(Loss):
     def __init__(self, classes: list[str] | None) -> None:
         self.classes = classes
         self.metric_names = ("accuracy", "f1", "mcc") if classes else ("pearson", "spearman")
-        self.default_monitor = f"val/{self.metric_names[0]}"
 
     def __call__(self, model: Any, batch: Batch) -> Tensor:
         return self._loss(_logits(model, batch), batch["labels"])

@@ -15,7 +15,6 @@ class Loss(ABC):
     """A loss with its metrics. The members mean what those of `Task` do."""
 
     metric_names: Sequence[str] = ()
-    default_monitor = "val/loss"
 
     @abstractmethod
     def __call__(self, model: Any, batch: Batch) -> Tensor: ...
