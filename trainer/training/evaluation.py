@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from trainer.config.schema import DIRECTIONS
 from trainer.data.loader import BatchLoader, MicroBatch, RankBatch
 from trainer.data.microbatches import Rows
-from trainer.errors import ConfigError, DataError, did_you_mean
+from trainer.errors import ConfigError, did_you_mean
 from trainer.parallel.engine import Engine
 from trainer.training.precision import Precision
+from trainer.training.scores import Scored, Scores
 from trainer.utils.console import progress
 from trainer.utils.seeding import derive, seed_everything
 
@@ -48,14 +49,6 @@ class Monitor:
         return best is None or (value < best if self.mode == "min" else value > best)
 
 
-@dataclass(frozen=True)
-class _Scored:
-    rows: Rows
-    weight: float
-    loss: Tensor
-    outputs: Mapping[str, Tensor]
-
-
 @dataclass
 class Evaluator:
     engine: Engine
@@ -78,7 +71,7 @@ class Evaluator:
         if self.loader.splitter.lengths is not None:
             rows = rows[np.argsort(-self.loader.splitter.lengths[rows], kind="stable")]
         batches = [rows[i : i + self.batch_size] for i in range(0, len(rows), self.batch_size)]
-        scored: list[_Scored] = []
+        scores = Scores()
         with (
             torch.no_grad(),
             _in_eval_mode(self.engine.model),
@@ -89,12 +82,15 @@ class Evaluator:
             for batch in loaded:
                 if interrupted():
                     return None
-                scored += self._score_batch(batch)
+                for scored in self._score_batch(batch):
+                    scores.add(scored)
                 advance(batch.rows)
-        on_cpu = [_Scored(s.rows, s.weight, s.loss.cpu(), s.outputs) for s in scored]
-        return self._metrics([each for own in self.engine.world.gather(on_cpu) for each in own])
+        of_ranks, scores = self.engine.world.gather(scores.joined()), Scores()
+        while of_ranks:
+            scores.add(of_ranks.pop(0))
+        return self._metrics(scores.joined())
 
-    def _score_batch(self, batch: RankBatch) -> list[_Scored]:
+    def _score_batch(self, batch: RankBatch) -> list[Scored]:
         world = self.engine.world
         needed = self.engine.micro_batches_needed(batch.most_micro_batches, training=False)
         seed_everything(
@@ -105,7 +101,7 @@ class Evaluator:
             self._score_micro_batch(self.loader.filler)
         return scored
 
-    def _score_micro_batch(self, each: MicroBatch) -> _Scored:
+    def _score_micro_batch(self, each: MicroBatch) -> Scored:
         with self.precision.autocast():
             match self.engine.evaluate(each.batch):
                 case (Tensor() as loss, Mapping() as outputs) if loss.numel() == 1:
@@ -125,18 +121,12 @@ class Evaluator:
             key: value.to("cpu", _readable_dtype(value), copy=True)
             for key, value in outputs.items()
         }
-        return _Scored(each.rows, each.weight, loss, kept)
+        weights = torch.tensor([each.weight], dtype=torch.float64)
+        return Scored(torch.tensor(each.rows), weights, loss.reshape(1), kept)
 
-    def _metrics(self, scored: list[_Scored]) -> dict[str, float]:
-        if not (weight := math.fsum(each.weight for each in scored)):
-            raise DataError("Every validation row has weight 0, so there is no loss to report.")
-        loss = sum(float(each.loss) * each.weight for each in scored if each.weight) / weight
-        order = np.concatenate([each.rows for each in scored]).argsort()
-        outputs = {
-            key: torch.cat([each.outputs[key] for each in scored])[order]
-            for key in scored[0].outputs
-        }
-        own: Any = self.engine.task.metrics(loss, outputs)
+    def _metrics(self, scored: Scored) -> dict[str, float]:
+        loss = scored.mean_loss()
+        own: Any = self.engine.task.metrics(loss, scored.outputs_in_row_order())
         if not isinstance(own, Mapping) or any(np.ndim(value) for value in own.values()):
             raise ConfigError("The task's metrics must return a dict with one number per name.")
         metrics = {"loss": loss, **own}

@@ -86,14 +86,24 @@ def _logits(model: Any, batch: Batch) -> Tensor:
 
 def class_metrics(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
     """F1 is the plain mean over the classes that occur in the labels or the predictions."""
-    from sklearn.metrics import f1_score, matthews_corrcoef
+    from sklearn.metrics import f1_score
 
     with warnings.catch_warnings(action="ignore"):  # It warns of sets with one class, or with many.
         return {
             "accuracy": float(np.mean(predicted == true)),
             "f1": float(f1_score(true, predicted, average="macro", zero_division=0)),
-            "mcc": float(matthews_corrcoef(true, predicted)),
+            "mcc": _matthews_correlation(predicted, true),
         }
+
+
+def _matthews_correlation(predicted: np.ndarray, true: np.ndarray) -> float:
+    """From each class's counts: scikit-learn would build the whole confusion matrix."""
+    classes = int(max(predicted.max(), true.max())) + 1
+    chosen, actual = (np.bincount(x, minlength=classes).astype(float) for x in (predicted, true))
+    rows, correct = len(true), int(np.sum(predicted == true))
+    covariance = correct * rows - actual @ chosen
+    variances = (rows**2 - actual @ actual) * (rows**2 - chosen @ chosen)
+    return float(covariance / math.sqrt(variances)) if variances else 0.0
 
 
 def regression_metrics(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
