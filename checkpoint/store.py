@@ -5,9 +5,10 @@ import itertools
 import re
 import shutil
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -25,7 +26,7 @@ from trainer.checkpoint.format import (
     write_part,
 )
 from trainer.checkpoint.locate import newest_whole
-from trainer.errors import CheckpointError, TrainingFailed
+from trainer.errors import CheckpointError, FolderLost, TrainingFailed
 from trainer.utils.console import log
 from trainer.utils.files import sync
 
@@ -56,6 +57,8 @@ class CheckpointStore:
             raise ValueError(f"keep must be at least 1, not {keep}")
         self.folder, self.keep = Path(folder), keep
         self.longest_write = 0.0  # It is in seconds.
+        # Once this says that the folder has become another's, saves are dropped.
+        self.is_lost: Callable[[], bool] = lambda: False
         self._peers = peers or Peers()
         self._pending: Future[None] | None = None
         self._buffers: dict[str, dict[str, torch.Tensor]] = {}
@@ -78,7 +81,7 @@ class CheckpointStore:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._pending = writer.submit(self._write, step, parts, best_step)
+        self._pending = writer.submit(self._write_unless_lost, step, parts, best_step)
         writer.shutdown(wait=False)
         atexit.register(self.wait)  # This shows a failure even if nobody asks.
 
@@ -140,13 +143,18 @@ class CheckpointStore:
         self._buffers[name] = copies
         return Encoded(part.tree, copies, part.offsets)
 
+    def _write_unless_lost(self, *arguments: Any) -> None:
+        with suppress(FolderLost):
+            self._write(*arguments)
+
     def _write(self, step: int, parts: dict[str, Encoded], best_step: int | None) -> None:
         started, rank = time.monotonic(), self._peers.rank
         target = self.folder / folder_name(step)
-        staging = self.folder / f".staging-{target.name}"
+        # With a name of its own, nothing can be written into a folder that has taken this path.
+        staging = self.folder / f".staging-{target.name}-{self._peers.gather(uuid.uuid4().hex)[0]}"
         files: FileChecksums = {}
         with self._failing_together(step, staging):
-            if rank == 0:
+            if rank == 0 and not self.is_lost():
                 self._remove_leftovers()
                 staging.mkdir(parents=True)
         with self._failing_together(step, staging):
@@ -157,6 +165,7 @@ class CheckpointStore:
         with self._failing_together(step, staging):
             if rank == 0:
                 write_manifest(staging, step, best_step, files)
+            if rank == 0 and not self.is_lost():
                 if target.exists():
                     target.rename(self.folder / f".replaced-{target.name}")
                 staging.rename(target)
@@ -172,7 +181,10 @@ class CheckpointStore:
             yield
         except (OSError, SafetensorError) as error:
             fault = str(error)
-        if fault := next(filter(None, self._peers.gather(fault)), None):
+        faults, lost = zip(*self._peers.gather((fault, self.is_lost())), strict=True)
+        if any(lost):
+            raise FolderLost.at(self.folder)
+        if fault := next(filter(None, faults), None):
             shutil.rmtree(staging, ignore_errors=True)
             raise TrainingFailed(
                 f"Could not save step {step} in {self.folder}: {fault}. Earlier checkpoints are "
@@ -181,13 +193,15 @@ class CheckpointStore:
 
     def _rotate(self, step: int, best_step: int | None) -> None:
         for old_step, path in list(list_checkpoints(self.folder).items())[: -self.keep]:
-            if old_step not in (step, best_step):
+            if old_step not in (step, best_step) and not self.is_lost():
                 # It is renamed first, so that a kill leaves no half checkpoint under a real name.
                 path.rename(self.folder / f".deleted-{path.name}")
         self._remove_leftovers()
 
     def _remove_leftovers(self) -> None:
         for path in list(self.folder.glob(".*step-*")):
+            if self.is_lost():
+                return
             kind, _, name = path.name.partition("-")
             if kind == ".replaced" and not (self.folder / name).exists():
                 path.rename(self.folder / name)  # A kill came between the two renames.

@@ -39,6 +39,18 @@ class TrainingFailed(RuntimeError):
     """The run diverged or could not be saved. The exit status is 1."""
 
 
+class FolderLost(TrainingFailed):
+    """The folder of a run or a sweep is no longer at its path."""
+
+    @classmethod
+    def at(cls, path: Path) -> "FolderLost":
+        return cls(
+            f"{path} was moved, deleted or replaced while in use, so training has stopped. "
+            "Whatever is there now is untouched. A folder that was moved can be resumed where it "
+            "is now."
+        )
+
+
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that suggests the closest choice, with a leading space; empty if none is close.
 

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from trainer.data.microbatches import Rows, Splitter
+from trainer.data.workers import batches_of
 from trainer.errors import ConfigError, DataError
 from trainer.task import Task
 from trainer.utils.batches import map_tensors
@@ -88,7 +89,7 @@ class BatchLoader:
         )
         loaded = iter(loader)
         try:
-            yield loaded
+            yield batches_of(loaded)
         finally:
             stop_workers(loaded, kill=isinstance(sys.exception(), KeyboardInterrupt))
 

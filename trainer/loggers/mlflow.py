@@ -18,6 +18,7 @@ from trainer.config.schema import flatten, has_role
 from trainer.errors import ConfigError
 from trainer.loggers.base import Logger, Record, Start
 from trainer.utils.console import log
+from trainer.utils.ownership import Ownership
 
 SECONDS_TO_WAIT = 30  # A run's end waits this long for a tracker that seems to work.
 SECONDS_TO_WAIT_WHEN_STOPPED = 10
@@ -57,7 +58,8 @@ class MLflow(Logger):
         assert self._uploader.stdin and self._uploader.stdout
         self._requests, self._reports = self._uploader.stdin, self._uploader.stdout
         os.set_blocking(self._reports.fileno(), False)
-        self._send({"folder": start.folder.resolve(), "settings": settings, "step": start.step})
+        folder = {"folder": start.folder.resolve(), "inode": Ownership.of(start.folder).inode}
+        self._send(folder | {"settings": settings, "step": start.step})
 
     def record(self, record: Record) -> None:
         self._pass_on_reports()

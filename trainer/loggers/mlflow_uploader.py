@@ -22,6 +22,7 @@ from filelock import FileLock
 from trainer.data.cache import cache_root
 from trainer.loggers.history import HISTORY
 from trainer.utils.files import staged_write
+from trainer.utils.ownership import Ownership
 
 SECONDS_BETWEEN_UPLOADS = 2
 SECONDS_BETWEEN_RETRIES = 10
@@ -36,10 +37,13 @@ STATUSES = {"finished": "FINISHED", "early_stopped": "FINISHED", "failed": "FAIL
 class Upload:
     """One connection. It asks the tracker what is there, so it can start over after any fault."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any], step: int) -> None:
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], step: int, ownership: Ownership | None = None
+    ) -> None:
         import mlflow
 
         self._folder, self._position = folder, 0
+        self._ownership = ownership or Ownership.of(folder)
         self.uri = re.sub(r"//[^/]*@", "//", mlflow.get_tracking_uri())  # This drops a password.
         with ExitStack() as locks:
             if self.uri.startswith("sqlite:"):  # Two runs that create it at once would break it.
@@ -49,7 +53,7 @@ class Upload:
             run = self._earlier_run() or self._new_run()
         self.run_id = run.info.run_id
         self._client.update_run(self.run_id, "RUNNING")
-        self._client.set_tag(self.run_id, "run_dir", _text(str(folder)))
+        self._client.set_tag(self.run_id, "run_dir", _text(str(self._folder)))
         self._log_settings(run, settings, step)
         self._sent = {
             (name, each.step, str(each.value))
@@ -80,7 +84,7 @@ class Upload:
     def _earlier_run(self) -> Any:
         from mlflow.exceptions import MlflowException
 
-        if not (run_id := _run_id_in(self._folder)):
+        if self._ownership.is_lost() or not (run_id := _run_id_in(self._folder)):
             return None
         try:
             run = self._client.get_run(run_id)
@@ -108,8 +112,9 @@ class Upload:
                 experiment = self._client.get_experiment_by_name(name).experiment_id
         name = _text(f"{self._folder.parent.name}/{self._folder.name}")[-250:]
         run = self._client.create_run(experiment, run_name=name)
-        with staged_write(self._folder / "mlflow.json") as staged:
-            staged.write_text(json.dumps({"run_id": run.info.run_id}) + "\n")
+        if not self._ownership.is_lost():
+            with staged_write(self._folder / "mlflow.json") as staged:
+                staged.write_text(json.dumps({"run_id": run.info.run_id}) + "\n")
         return run
 
     def _log_settings(self, run: Any, settings: dict[str, Any], step: int) -> None:
@@ -132,6 +137,8 @@ class Upload:
 
     def _read(self) -> list[dict[str, Any]]:
         records: list[dict[str, Any]] = []
+        if self._ownership.is_lost():  # The history at that path is another run's.
+            return records
         with (self._folder / HISTORY).open("rb") as file:
             file.seek(self._position)
             while len(records) < RECORDS_PER_UPLOAD and (line := file.readline()).endswith(b"\n"):
@@ -159,11 +166,11 @@ class StatusWatcher(threading.Thread):
 
 def follow(start: dict[str, Any], watcher: StatusWatcher, report: Any) -> bool:
     """Uploads until the run has ended. Returns whether the tracker has it all."""
-    folder, upload = Path(start["folder"]), None
+    ownership, upload = _ownership(start), None
     while True:
         is_last = watcher.reached.is_set()
         try:
-            upload = upload or Upload(folder, start["settings"], start["step"])
+            upload = upload or Upload(ownership.path, start["settings"], start["step"], ownership)
             for _ in upload.send_new_records():
                 watcher.progressed.set()
             report("up", f"run {upload.run_id} in {upload.uri}")
@@ -195,10 +202,16 @@ def main() -> None:
             with suppress(OSError):  # The trainer may have exited.
                 os.write(reports, f"{state} {text}\n".encode(errors="replace"))
 
+    if _ownership(start).is_lost():
+        os._exit(1)
     # The uploader of the launch before this one may still be at work.
     with FileLock(Path(start["folder"], ".mlflow.lock")):
         is_complete = follow(start, watcher, report)
     os._exit(0 if is_complete else 1)  # Unlike sys.exit, this waits for no thread of MLflow's.
+
+
+def _ownership(start: dict[str, Any]) -> Ownership:
+    return Ownership(Path(start["folder"]), start["inode"])
 
 
 def _run_id_in(folder: Path) -> str | None:

@@ -31,8 +31,7 @@ class ClaimedFolder:
         origin, run_dir = request.origin, request.config.run_dir
         home = _run_to_continue(origin) if origin else None
         path = user_path(run_dir) if run_dir else home or new_run_path()
-        folder = RunFolder(path)
-        locks.enter_context(folder.locked())
+        folder = locks.enter_context(RunFolder(path).locked())
 
         if origin and home and home.samefile(path):
             if is_checkpoint(origin):
@@ -88,9 +87,11 @@ class ClaimedFolder:
     def rewind_to(self, progress: Progress) -> bool:
         """Makes the folder agree with the checkpoint. Returns whether it did already."""
         folder, earlier = self.folder, self.folder.summary()
+        folder.check_owned()
         with writing_to(folder.path):
             if self.checkpoint and self.is_fork:
                 _fork(self.checkpoint, folder)
+                folder.check_owned()
             CheckpointStore(folder.checkpoints).tidy(self.damaged)
         rewound = rewind_history(
             folder.history, progress.step, progress.evaluated_step == progress.step
@@ -118,6 +119,8 @@ def _fork(checkpoint: Checkpoint, folder: RunFolder) -> None:
     checkpoint.copy_to(folder.checkpoints)
     if (best := checkpoint.best_step) is not None and best != checkpoint.step:
         try:
-            Checkpoint.open(parent / folder_name(best)).copy_to(folder.checkpoints)
+            inherited = Checkpoint.open(parent / folder_name(best))
+            folder.check_owned()
+            inherited.copy_to(folder.checkpoints)
         except DamagedCheckpoint:
             log.warning("The best checkpoint so far, step %d, is gone or damaged.", best)

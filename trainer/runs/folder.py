@@ -12,11 +12,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, FolderLost
 from trainer.loggers.base import Record
 from trainer.loggers.history import HISTORY, read_history
 from trainer.utils.files import staged_write, writing_to
 from trainer.utils.formatting import json_safe
+from trainer.utils.ownership import LOCK, Ownership
 
 OWN_NAMES = ("config.yaml", "summary.json", HISTORY, "train.log", "tensorboard", "checkpoints")
 
@@ -50,6 +51,7 @@ class Summary:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    ownership: Ownership | None = field(default=None, compare=False)  # `locked` gives it one.
 
     @property
     def checkpoints(self) -> Path:
@@ -64,10 +66,13 @@ class RunFolder:
         return self.path / HISTORY
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Creates the folder and keeps other processes out. If it stays empty, it goes again."""
+    def locked(self) -> Iterator["RunFolder"]:
+        """Creates the folder and keeps other processes out. If it stays empty, it goes again.
+
+        Yields a folder that refuses to write once its path leads elsewhere.
+        """
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock = FileLock(self.path / LOCK, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -79,20 +84,32 @@ class RunFolder:
             raise ConfigError(
                 f"Cannot write to {self.path}: {error.strerror}. Choose another run_dir."
             ) from None
+        owned = RunFolder(self.path, Ownership.of(self.path))
         try:
-            yield
+            yield owned
+        except Exception as error:
+            if not isinstance(error, FolderLost):
+                owned.check_owned()  # A lost folder is the cause of whatever else went wrong.
+            raise
         finally:
-            if unused := not self.is_occupied():
-                (self.path / ".lock").unlink(missing_ok=True)
+            if unused := not owned.is_lost() and not self.is_occupied():
+                (self.path / LOCK).unlink(missing_ok=True)
             lock.release()
             with suppress(OSError):
                 for path in created if unused else ():
                     path.rmdir()
 
+    def is_lost(self) -> bool:
+        return self.ownership is not None and self.ownership.is_lost()
+
+    def check_owned(self) -> None:
+        if self.is_lost():
+            raise FolderLost.at(self.path)
+
     def is_locked(self) -> bool:
         """Whether a process is at work here. Asking writes nothing."""
         try:
-            with (self.path / ".lock").open("rb") as file:
+            with (self.path / LOCK).open("rb") as file:
                 if sys.platform == "win32":
                     file.read(1)
                 else:
@@ -124,6 +141,7 @@ class RunFolder:
 
     def write(self, name: str, text: str) -> None:
         """Replaces a file, so that a kill leaves either the old one or the new."""
+        self.check_owned()
         with writing_to(self.path), staged_write(self.path / name) as staging:
             staging.write_text(text, encoding="utf-8", errors="backslashreplace")
 

@@ -189,6 +189,8 @@ def _describe_exit(rank: int, status: int) -> str:
 
 def _record_failure(folder: RunFolder, described: str, details: str) -> None:
     """Puts the cause in the run's folder, where rank 0 did not know it."""
+    if folder.is_lost() or folder.is_locked():  # Another run may be there by now.
+        return
     summary = folder.summary()
     if summary and not summary.ended_in_order and summary.error != described:
         with messages() as shown, suppress(TrainingFailed, OSError):

@@ -19,6 +19,7 @@ from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.recipes import Recipes
 from trainer.runs.report import as_table, facts, report_end
 from trainer.runs.request import RunRequest
+from trainer.runs.rescue import rescue
 from trainer.runs.resume import resume
 from trainer.task import Task
 from trainer.training.loop import Loop
@@ -78,7 +79,9 @@ def _run_loop(
     config, world, folder = training.config, training.world, claimed.folder
     limit = config.train.time_limit
     stop_requests = StopRequests(started + seconds_in(limit) if limit else None)
-    saver = Saver(folder.checkpoints, config.checkpoint, world, training.state_dict)
+    saver = Saver(
+        folder.checkpoints, config.checkpoint, world, training.state_dict, folder.ownership
+    )
     write_summary = _summary_writer(training, folder)
     loggers: list[Logger] = []
 
@@ -87,7 +90,7 @@ def _run_loop(
         is_in_sync = claimed.rewind_to(training.progress) and not claimed.changes(config)
         write_summary()
         folder.write("config.yaml", as_yaml(config.saved()))
-        shown.copy_to(folder.path / "train.log")
+        shown.copy_to(folder.path / "train.log", until=folder.is_lost)
         step, total = training.progress.step, training.total_steps
         start = Start(folder.path, config.saved(), step, is_in_sync)
         with writing_to(folder.path):
@@ -104,6 +107,8 @@ def _run_loop(
             summary = write_summary(status)  # It comes before a tracker can keep it waiting.
         except Exception as error:
             _record_failure(error, write_summary, saver)
+            if loop.stopped_for_lost_folder:
+                rescue(training, saver)
             raise
         finally:
             for logger in loggers:
@@ -131,7 +136,11 @@ def _summary_writer(training: Training, folder: RunFolder) -> Callable[..., Summ
             error=error,
         )
         if training.world.is_main:
-            folder.write_summary(summary)
+            try:
+                folder.write_summary(summary)
+            except (TrainingFailed, OSError):
+                if not folder.is_lost():  # The loop stops for that, on every rank at once.
+                    raise
         return summary
 
     return write_summary

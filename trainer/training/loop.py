@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from trainer.callback import Run
-from trainer.errors import TrainerError, TrainingFailed
+from trainer.errors import FolderLost, TrainerError, TrainingFailed
 from trainer.loggers.base import Logger
 from trainer.training.records import Recorder
 from trainer.training.saving import Saver, weights_are_finite
@@ -30,7 +30,7 @@ class Loop:
         write_summary: Callable[[], object],
     ) -> None:
         self.training, self.progress, self.config = training, training.progress, training.config
-        self.world, self.total_steps = training.world, training.total_steps
+        self.world, self.total_steps, self.folder = training.world, training.total_steps, folder
         self.saver, self.stop_requests, self.write_summary = saver, stop_requests, write_summary
         self.recorder = Recorder(
             loggers, self.progress, training.engine, training.precision, training.rows["train"]
@@ -40,6 +40,7 @@ class Loop:
             model, optimizer, self.total_steps, folder, is_main, self.progress
         )
         self.signal = 0
+        self.stopped_for_lost_folder = False
         self._out_of_time = self._save_due = self._rehearsed = False
         self._unsaved = self.progress.step == 0
 
@@ -61,6 +62,7 @@ class Loop:
                 self._step(steps)
             self._save()
         self.saver.store.wait()
+        self._check_folder()
         self._call_back("on_end", status)
         return status
 
@@ -138,12 +140,21 @@ class Loop:
             self.stop_requests.out_of_time(self.saver.seconds_needed()),
             self.saver.is_due(self.progress.step),
             self.progress.stop_requested,
+            self.saver.folder_was_lost_lately(),
         )
-        signal, out_of_time, save_due, requested = self.world.max(own)
+        signal, out_of_time, save_due, requested, lost = self.world.max(own)
         self.signal, self._save_due = int(signal), bool(save_due)
         self._out_of_time |= bool(out_of_time)
         self.progress.stop_requested = bool(requested)
+        if lost:
+            self._check_folder()
         return bool(self.signal) or self._out_of_time
+
+    def _check_folder(self) -> None:
+        """Raises on every rank at once, and between steps, so the state can be saved elsewhere."""
+        if self.world.max([self.saver.folder_is_lost()])[0]:
+            self.stopped_for_lost_folder = True
+            raise FolderLost.at(self.folder)
 
     def _reason_to_end(self) -> str | None:
         progress, patience = self.progress, self.config.eval.patience
@@ -168,6 +179,8 @@ class Loop:
                 f"The weights are not finite at step {step}, so they were not saved. "
                 "Earlier checkpoints are whole. Lower optim.lr, and resume or start again."
             )
+        self.saver.store.wait()
+        self._check_folder()
         self.saver.save(step, best["step"] if best else None)
         self._unsaved = False
 

@@ -13,6 +13,7 @@ from trainer.checkpoint.encoding import encode
 from trainer.checkpoint.store import CheckpointStore, Peers
 from trainer.config.schema import Saving, seconds_in
 from trainer.parallel.world import World
+from trainer.utils.ownership import Ownership
 from trainer.utils.torch_compat import local_shard
 
 SLOW_DISK = 100e6  # These bytes per second are assumed until a save has been timed.
@@ -20,10 +21,18 @@ SLOW_DISK = 100e6  # These bytes per second are assumed until a save has been ti
 
 class Saver:
     def __init__(
-        self, folder: Path, settings: Saving, world: World, state: Callable[[], dict[str, Any]]
+        self,
+        folder: Path,
+        settings: Saving,
+        world: World,
+        state: Callable[[], dict[str, Any]],
+        ownership: Ownership | None,
     ) -> None:
         peers = Peers(world.rank, partial(world.gather, group=world.saving))
         self.store = CheckpointStore(folder, settings.keep, peers=peers)
+        # Only rank 0 holds the lock. Another node may see other inodes.
+        self._ownership = ownership if world.is_main else None
+        self.store.is_lost = self.folder_is_lost
         self._state = state
         self._steps = settings.every if isinstance(settings.every, int) else None
         self._seconds = seconds_in(settings.every) if isinstance(settings.every, str) else None
@@ -34,6 +43,16 @@ class Saver:
         if self._steps:
             return step > 0 and step % self._steps == 0
         return bool(self._seconds and time.monotonic() - self._last_save >= self._seconds)
+
+    def folder_is_lost(self) -> bool:
+        return self._ownership is not None and self._ownership.is_lost()
+
+    def folder_was_lost_lately(self) -> bool:
+        return self._ownership is not None and self._ownership.was_lost_lately()
+
+    def move_to(self, folder: Path) -> None:
+        """Saves into `folder` from now on. No save may be under way."""
+        self.store.folder, self._ownership = folder, None
 
     def seconds_needed(self) -> float:
         return self.store.longest_write or self._size / SLOW_DISK

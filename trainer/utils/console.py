@@ -65,10 +65,11 @@ class Messages(logging.Handler):
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         self._file: Path | None = None
+        self._is_over: Callable[[], bool] = lambda: False
         self._unwritten: list[str] = []
 
-    def copy_to(self, file: Path) -> None:
-        self._file = file
+    def copy_to(self, file: Path, until: Callable[[], bool] = lambda: False) -> None:
+        self._file, self._is_over = file, until
 
     def forget(self) -> None:
         """Keeps what has been said so far out of the next train.log."""
@@ -80,7 +81,7 @@ class Messages(logging.Handler):
         elif record.levelno >= logging.INFO:
             show(record.getMessage())
         self._unwritten.append(self.format(record) + "\n")
-        if self._file:
+        if self._file and not self._is_over():
             lines, self._unwritten = self._unwritten, []
             with suppress(OSError), self._file.open("ab") as file:
                 file.write("".join(lines).encode(errors="backslashreplace"))

@@ -70,11 +70,24 @@ def cpu_has_bf16() -> bool:
 def stop_workers(loader_iterator: Any, kill: bool = False) -> None:
     """Ends a DataLoader's workers. With `kill`, it does not wait for the batches in hand."""
     if kill:
-        torch._C._remove_worker_pids(id(loader_iterator))
-        loader_iterator._worker_pids_set = False
-        for worker in loader_iterator._workers:
+        watch_workers(loader_iterator, False)
+        for worker in workers_of(loader_iterator):
             worker.kill()
     loader_iterator._shutdown_workers()
+
+
+def workers_of(loader_iterator: Any) -> list[Any]:
+    return list(loader_iterator._workers)
+
+
+def watch_workers(loader_iterator: Any, watched: bool) -> None:
+    """While they are watched, torch raises from a signal handler as soon as a worker dies."""
+    if watched and not loader_iterator._worker_pids_set:
+        pids = tuple(worker.pid for worker in loader_iterator._workers)
+        torch._C._set_worker_pids(id(loader_iterator), pids)
+    elif loader_iterator._worker_pids_set and not watched:
+        torch._C._remove_worker_pids(id(loader_iterator))
+    loader_iterator._worker_pids_set = watched
 
 
 fused_adagrad_ = torch._fused_adagrad_

@@ -57,16 +57,16 @@ def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
         )
     configs = checked_configs(words)
 
-    folder = RunFolder(user_path(run_dir) if run_dir else new_run_path())
+    path = user_path(run_dir) if run_dir else new_run_path()
     resumes = bool(resume) or "resume" in words.axes
-    with folder.locked():
+    with RunFolder(path).locked() as folder:
         _check_folder(folder, resumes)
         jobs = JobFolders(words, folder.path)
         if words.is_grid:
             jobs.plan(configs)
         _check_jobs(jobs, [point for point, _ in configs])
         again = _command_to_continue(given, config_dirs, folder.path, resumes)
-        return _run(jobs, configs, again)
+        return _run(jobs, folder, configs, again)
 
 
 def _check_jobs(jobs: JobFolders, points: list[Point]) -> None:
@@ -89,15 +89,20 @@ def _check_folder(folder: RunFolder, resumes: bool) -> None:
         )
 
 
-def _run(jobs: JobFolders, configs: list[tuple[Point, dict[str, Any]]], again: str) -> int:
+def _run(
+    jobs: JobFolders, owned: RunFolder, configs: list[tuple[Point, dict[str, Any]]], again: str
+) -> int:
     from trainer.cli.sweep.runner import JobRunner
 
     words, folder = jobs.words, jobs.folder
     count = len(configs) if words.is_grid else None
     checked = f" All {count} jobs are checked." if count and count > 1 else ""
     log.info("Sweeping in %s.%s", folder, checked)
-    runner = JobRunner(jobs, count, Path(tempfile.mkdtemp(prefix=".sweep-", dir=folder)).absolute())
+    owned.check_owned()
+    mailbox = Path(tempfile.mkdtemp(prefix=".sweep-", dir=folder)).absolute()
+    runner = JobRunner(jobs, count, mailbox, owned)
     stopped_by, failure = _hand_to_hydra(runner, _hydra_config(words, configs[0][1], folder, count))
+    owned.check_owned()
 
     results = sorted(runner.results(), key=lambda each: each.name)
     shutil.rmtree(runner.mailbox, ignore_errors=True)
@@ -132,7 +137,8 @@ def _hand_to_hydra(runner: "JobRunner", config: DictConfig) -> tuple[int, Except
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
-        runner.stop_marker.touch()
+        with suppress(FileNotFoundError):  # Jobs that have lost their folder stop by themselves.
+            runner.stop_marker.touch()
 
     is_local = str(config.hydra.launcher._target_).endswith(".BasicLauncher")
     # This shows what launchers and sweepers say, such as the best values that they found.

@@ -46,6 +46,7 @@ class JobRunner:
     jobs: JobFolders
     count: int | None  # It is unknown if a plugin chooses the jobs.
     mailbox: Path  # This folder holds the jobs' results and the request to stop.
+    folder: RunFolder
     _parent: tuple[str, int] = field(default_factory=lambda: _this_process())
 
     @property
@@ -66,6 +67,8 @@ class JobRunner:
                 result = self._attempt(job, title)
             if result.status > 128:
                 raise SweepStopped(result.status - 128)
+            if self.folder.is_lost():  # Hydra would make the next job's folder at that path.
+                raise SweepStopped(signal.SIGTERM)
         else:
             with saving_before_requeue(lambda: result.status <= 128):
                 result = self._attempt_in_worker(job, title)
@@ -92,6 +95,9 @@ class JobRunner:
             shown.forget()
             log.info("\n%s: %s", title, name)
             try:
+                # Another node may see other inodes, but it does see the mailbox.
+                if _this_process() == self._parent or not self.mailbox.is_dir():
+                    self.folder.check_owned()
                 job.note_origin()
                 ending = launch(job.request(), time.time())
                 result = JobResult(name, 128 + ending.signal if ending.signal else 0)
