@@ -62,7 +62,7 @@ def write_manifest(folder: Path, step: int, best_step: int | None, files: FileCh
         "format_version": FORMAT_VERSION,
         "step": step,
         "best_step": best_step,
-        "libraries": _library_versions(),
+        "libraries": library_versions(),
         "files": files,
     }
     manifest["checksum"] = _checksum_of_manifest(manifest)
@@ -96,6 +96,10 @@ class Checkpoint:
     @property
     def parts(self) -> list[str]:
         return [name.removesuffix(".json") for name in self.files if name.endswith(".json")]
+
+    def libraries(self) -> dict[str, str]:
+        """The versions that it was saved with."""
+        return dict(_read_manifest(self.path)["libraries"])
 
     def read(self, part: str, place: Callable[[str, Tensor], Tensor] | None = None) -> Any:
         """One part, with whole tensors on the CPU.
@@ -169,7 +173,7 @@ def _describe_file(path: Path) -> dict[str, Any]:
 
 
 @cache
-def _library_versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in ("steady-trainer", "torch", "transformers", "safetensors", "numpy"):
         with suppress(importlib.metadata.PackageNotFoundError):

@@ -28,7 +28,7 @@ from trainer.checkpoint.format import (
 from trainer.checkpoint.locate import newest_whole
 from trainer.errors import CheckpointError, FolderLost, TrainingFailed
 from trainer.utils.console import log
-from trainer.utils.files import sync
+from trainer.utils.files import refuse_url, sync
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class CheckpointStore:
     def __init__(self, folder: str | Path, keep: int = 2, *, peers: Peers | None = None) -> None:
         if keep < 1:
             raise ValueError(f"keep must be at least 1, not {keep}")
+        refuse_url(folder)
         self.folder, self.keep = Path(folder), keep
         self.longest_write = 0.0  # It is in seconds.
         # Once this says that the folder has become another's, saves are dropped.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -181,6 +182,11 @@ def _resolve(name: Any, options: Mapping[str, Any]) -> Entry:
     if name == "AdamW" and "correct_bias" in options:
         log.info("AdamW with correct_bias resolves to BertAdamW: torch's AdamW has no such option.")
         name = "local:BertAdamW"
+    if re.fullmatch(r"transformers(\.optimization)?[.:]AdamW", name):
+        raise ConfigError(
+            f"transformers no longer has AdamW. Use optim=bert_adamw in place of optim.name={name} "
+            "for the same update (its name is BertAdamW), or optim=adamw for torch's."
+        )
     if name == "Adafactor" and (theirs := _ONLY_IN_TRANSFORMERS_ADAFACTOR & options.keys()):
         raise ConfigError(
             f"Adafactor resolves to torch's, which has no {min(theirs)}. "

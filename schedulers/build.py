@@ -58,7 +58,11 @@ def build_scheduler(optimizer: Optimizer, opts: Mapping[str, Any], total_steps: 
     >>> optimizer.step(); scheduler.step(); scheduler.get_last_lr()
     [0.05]
     """
-    return SchedulerRecipe.read(opts).build(optimizer, total_steps)
+    recipe, lr = SchedulerRecipe.read(opts), optimizer.defaults.get("lr")
+    cycles = recipe.entry.target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+    if cycles and recipe.arguments.get("max_lr", lr) != lr:
+        log.warning("The scheduler's max_lr sets the peak rate, in place of the optimizer's lr.")
+    return recipe.build(optimizer, total_steps)
 
 
 @dataclass(frozen=True)
@@ -136,12 +140,6 @@ class SchedulerRecipe:
     def build(self, optimizer: Optimizer, total_steps: int | None) -> Any:
         target, arguments = self.entry.target, self.arguments_for(optimizer, total_steps)
         require_arguments(target, arguments, "sched", skip=1)
-        cycles = target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
-        lr = optimizer.defaults.get("lr")
-        if cycles and self.arguments.get("max_lr", lr) != lr:
-            log.warning(
-                "The scheduler's max_lr sets the peak rate, in place of the optimizer's lr."
-            )
         try:
             if target in (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
                 horizon = self._horizon(total_steps)

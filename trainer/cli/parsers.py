@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trainer.errors import ConfigError, did_you_mean
-from trainer.utils.files import user_path
+from trainer.utils.files import refuse_url, user_path
 from trainer.utils.validation import Count, NotNegative, Positive, coerce
 
 ABOUT = """\
@@ -71,9 +71,16 @@ class CommandParser(argparse.ArgumentParser):
         )
 
 
+def _output_path(text: str) -> Path:
+    try:
+        return user_path(text)
+    except ConfigError as error:  # argparse would replace the message of a ValueError.
+        raise argparse.ArgumentTypeError(str(error).removesuffix(".")) from None
+
+
 def _picture_path(text: str) -> Path:
     """Refuses a wrong name now, and not after the work that the picture is to show."""
-    path = user_path(text)
+    path = _output_path(text)
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
         raise argparse.ArgumentTypeError(f"{text} must name a .png, .svg or .pdf file")
     return path
@@ -98,6 +105,7 @@ def parse(argv: Sequence[str]) -> Namespace:
             parser.error("give either --prompt TEXT or --input FILE")
         if given.output and not given.input:
             parser.error("--output goes with --input")
+        refuse_url(given.output, "--output")
         given.sampling = _sampling(given)
     return given
 
@@ -174,7 +182,7 @@ def _compare(parser: CommandParser) -> None:
     parser.add_argument("--metric", metavar="NAME", help="rank by this, not the monitored metric")
     parser.add_argument("--mode", choices=["min", "max"], help="which end of the metric is best")
     parser.add_plot("the runs' curves")
-    parser.add_argument("--csv", type=user_path, metavar="FILE", help="write one row per run")
+    parser.add_argument("--csv", type=_output_path, metavar="FILE", help="write one row per run")
 
 
 def _eval(parser: CommandParser) -> None:

@@ -21,6 +21,7 @@ from trainer.parallel.device import choose_device
 from trainer.parallel.world import World
 from trainer.runs.build import build
 from trainer.runs.folder import RunFolder
+from trainer.runs.idle_settings import warn_of_idle_settings
 from trainer.runs.recipes import Recipes, read_optimizer, read_scheduler
 from trainer.runs.report import as_table, facts, groups_of, layout
 from trainer.runs.request import RunRequest
@@ -48,6 +49,7 @@ def plan(request: RunRequest, plot: Path | None, as_json: bool) -> None:
     device = choose_device(config.device)
     recipes = Recipes.read(config)
     training, origin = _build(recipes, request)
+    warn_of_idle_settings(request, recipes, training)
     processes = config.parallel.nproc or 1
     training.loader.splitter = replace(training.loader.splitter, ranks=processes)
 

@@ -19,7 +19,7 @@ from trainer.config.schema import (
     marked_with,
     read_config,
 )
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, did_you_mean
 from trainer.utils.console import log
 
 PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
@@ -103,6 +103,17 @@ def sweep_settings(words: Sequence[str], config_dirs: Sequence[str | Path] = ())
     for layer in (layer for layer in layers if layer.group):
         found |= flatten({"hydra": layer.values.get("hydra") or {}})
     return found
+
+
+def keys_set_by_user(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> set[str]:
+    """The keys on the command line and in the user's own files."""
+    files = ConfigFiles(config_dirs)
+    overrides = [Override.parse(word) for word in words]
+    keys = {each.key for each in overrides}
+    if config_dirs:
+        layers, _ = files.choose(list(group_choices(overrides, files, None).values()))
+        keys.update(key for layer in layers if layer.from_user for key in flatten(layer.values))
+    return keys
 
 
 def group_choices(
@@ -201,8 +212,16 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDecl
         elif each.key.endswith("._target_"):
             assign(values, each.key.removesuffix("._target_"), {"_target_": each.value()})
         else:
+            if section == "callbacks" and key and "." not in key and each.value() is None:
+                _warn_if_no_such_callback(key, values.get("callbacks") or {})
             assign(values, each.key, each.value())
     lay_over(values, alternatives, "The command line")
+
+
+def _warn_if_no_such_callback(name: str, callbacks: Mapping[str, Any]) -> None:
+    if name not in callbacks:
+        hint = did_you_mean(name, callbacks, "callbacks.")
+        log.warning("callbacks.%s=null has no effect: there is no such callback.%s", name, hint)
 
 
 def _refuse_hydra_settings(overrides: Sequence[Override]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ import xxhash
 from filelock import FileLock
 
 from trainer.errors import DataError
-from trainer.utils.files import staged_write
+from trainer.utils.console import log
+from trainer.utils.files import file_checksum, refuse_url, staged_write
 
 
 def cache_root() -> Path:
     """$TRAINER_CACHE, or a folder in the user's cache. It is safe to delete between runs."""
     if chosen := os.environ.get("TRAINER_CACHE"):
+        refuse_url(chosen, "TRAINER_CACHE")
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steady-trainer"
 
@@ -31,19 +34,53 @@ def cached(key: str, prepare: Callable[[Path], None]) -> Path:
 
     `key` must be a valid file name and cover everything that the content depends on. The folder
     appears only once it is complete, and other processes wait for the one that is preparing it.
+    It is checked against its checksum at each call, and prepared again if it differs.
     """
     folder = cache_root() / key
-    if folder.is_dir():
+    if _is_whole(folder):
+        return folder
+    if folder.is_dir() and not _checksum_file(folder).exists() and _is_read_only(folder.parent):
+        log.warning("%s has no checksum, and is used unchecked as the cache is read-only.", folder)
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f"{key}.lock")):
-            if not folder.is_dir():
-                with staged_write(folder, folder=True) as staging:
-                    prepare(staging)
+            if not _is_whole(folder):
+                _prepare_anew(folder, prepare)
     except OSError as error:
         raise DataError(
             f"Prepared data cannot be written to {folder.parent}: {error.strerror or error}. "
             "Set TRAINER_CACHE to a writable folder with free space."
         ) from None
     return folder
+
+
+def _prepare_anew(folder: Path, prepare: Callable[[Path], None]) -> None:
+    if folder.is_dir() and _checksum_file(folder).exists():
+        log.warning("The prepared data in %s is damaged, and is made again.", folder)
+    with staged_write(folder, folder=True) as staging:
+        prepare(staging)
+        _checksum_file(folder).write_bytes(_checksum_of(staging))
+        if folder.exists():  # A run that has its files mapped keeps them.
+            shutil.rmtree(folder)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return folder.is_dir() and _checksum_file(folder).read_bytes() == _checksum_of(folder)
+    except OSError:
+        return False
+
+
+def _is_read_only(folder: Path) -> bool:
+    return not os.access(folder, os.W_OK)
+
+
+def _checksum_file(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.checksum")
+
+
+def _checksum_of(folder: Path) -> bytes:
+    files = filter(Path.is_file, folder.rglob("*"))
+    checksums = {path.relative_to(folder).as_posix(): file_checksum(path) for path in files}
+    return digest(checksums).encode()

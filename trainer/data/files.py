@@ -3,12 +3,15 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
 
 from trainer.errors import DataError, did_you_mean
-from trainer.utils.files import file_checksum
+from trainer.utils.console import log
+from trainer.utils.files import file_checksum, refuse_url
+from trainer.utils.formatting import first_few
 
 
 def find_files(spec: str | Sequence[str], key: str) -> list[Path]:
@@ -20,13 +23,66 @@ def find_files(spec: str | Sequence[str], key: str) -> list[Path]:
     if not entries or not all(entry.strip() for entry in entries):
         raise DataError(f"{key} is empty. Give a file, a folder or a pattern such as data/*.csv.")
     found: dict[Path, Path] = {}
+    repeated = []
     for entry in entries:
+        refuse_url(entry, key)
         try:
             for path in _expand(entry, key):
-                found.setdefault(path.resolve(), path)
+                if found.setdefault(path.resolve(), path) is not path:
+                    repeated.append(str(path))
         except OSError as error:
             raise DataError(f"{key}: {entry} cannot be read: {error.strerror}.") from None
+    warn_of_repeats(repeated, key)
     return list(found.values())
+
+
+def warn_of_repeats(repeated: Sequence[str], key: str) -> None:
+    if repeated:
+        log.warning(
+            "%s names %s more than once, but each counts once. To repeat a file's rows, give a "
+            "copy of it.",
+            *(key, first_few(list(dict.fromkeys(repeated)), 3)),
+        )
+
+
+class SourceFiles:
+    """Files as they are now. What is made from them is kept under their checksum."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._stamps = {path: _stamp(path) for path in paths}
+        self._checksum: str | None = None
+
+    def checksum(self) -> str:
+        self._checksum = self._checksum or checksum(self._stamps)
+        return self._checksum
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Encloses a reading of the files, and refuses it if they have been edited since."""
+        try:
+            yield
+        except Exception:
+            self._refuse_edits()  # An edit is the cause of whatever else went wrong.
+            raise
+        self._refuse_edits()
+
+    def _refuse_edits(self) -> None:
+        # The stamps show an edit that was undone, and the checksum one within a clock tick.
+        edited = [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]
+        if edited or (self._checksum and checksum(self._stamps) != self._checksum):
+            names = first_few([str(path) for path in edited or self._stamps], 3)
+            raise DataError(
+                f"The data changed while it was being read: {names}. "
+                "Run the command again once the editing is done."
+            ) from None
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def checksum(paths: Iterable[Path]) -> str:

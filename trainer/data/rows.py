@@ -55,6 +55,9 @@ class ColumnRequest:
     other_columns: bool = False  # It asks for every column in `Row.cells`.
     documents: bool = False  # It reads a plain text file as one document, not as a row per line.
     notes: list[str] = field(default_factory=list)
+    # With `documents`, a file that holds JSON or a table is read as rows whatever its extension.
+    # Runs of the first release trained on such a file as raw text, and must go on doing so.
+    rows_in_documents: bool = False
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data import hub
-from trainer.data.files import checksum, find_files
+from trainer.data.files import SourceFiles, find_files, warn_of_repeats
 from trainer.data.formats.arrow import read_dataset, read_parquet
 from trainer.data.formats.delimited import looks_like_table, read_delimited
+from trainer.data.formats.documents import format_of_document, starts_as_json
 from trainer.data.formats.json_rows import read_json
+from trainer.data.formats.labelled_lines import has_labelled_lines, read_labelled_lines
 from trainer.data.formats.plain import read_plain
 from trainer.data.formats.text import open_text
 from trainer.data.formats.workbook import read_workbook
@@ -52,6 +54,8 @@ class Table:
         remote = [entry for entry in entries if hub.names_dataset(entry)]
         local = [entry for entry in entries if entry not in remote]
         self.files = find_files(local, key) if local or not remote else []
+        self._sources = SourceFiles(self.files)
+        warn_of_repeats([entry for entry in remote if remote.count(entry) > 1], key)
         self.formats = [format_of(path) for path in self.files]
         self.datasets: dict[str, Any] = {
             entry: hub.load_dataset(entry, key, hub_split) for entry in remote
@@ -61,17 +65,21 @@ class Table:
     def identity(self) -> list[str]:
         """Changes whenever the rows may have."""
         remote = [dataset._fingerprint for dataset in self.datasets.values()]
-        return [checksum(self.files), *self.formats, *remote]
+        return [self._sources.checksum(), *self.formats, *remote]
 
     def rows(self, request: ColumnRequest) -> Iterator[Row]:
-        for path, kind in zip(self.files, self.formats, strict=True):
-            yield from _not_empty(_read(path, kind, request), str(path), request, len(self.files))
+        with self._sources.unchanged():
+            for path, kind in zip(self.files, self.formats, strict=True):
+                rows = _read(path, kind, request)
+                yield from _not_empty(rows, str(path), request, len(self.files))
         for name, dataset in self.datasets.items():
             request.note_own_names(name)
             yield from _not_empty(read_dataset(dataset, name, request), name, request, 1)
 
 
 def _read(path: Path, kind: str, request: ColumnRequest) -> Iterator[Row]:
+    if kind in ("text", "csv", "tsv") and has_labelled_lines(path, request):
+        return read_labelled_lines(path, request)
     if kind == "text":
         kind = _format_of_text(path, request)
     if kind in ("json", "parquet"):
@@ -91,9 +99,9 @@ def _read(path: Path, kind: str, request: ColumnRequest) -> Iterator[Row]:
 def _format_of_text(path: Path, request: ColumnRequest) -> str:
     """Tables also come as .txt, which is what Excel calls its tab-separated files."""
     if request.documents:
-        return "tsv" if request.header else "text"
+        return "tsv" if request.header else format_of_document(path, request)
     with open_text(path) as file:
-        if "".join(file.read(100).split()).startswith(('{"', '[{"')):
+        if starts_as_json(file.read(100)):
             return "json"
     is_table = len(request.columns) > 1 or looks_like_table(path, request)
     return "tsv" if is_table else "text"

@@ -26,7 +26,7 @@ class Logger:
         """Called before anything loads, to refuse a tracker that cannot work here."""
 
     def step(self, step: int, loss: float, lr: float) -> None:
-        """Called after every step, so it must be cheap."""
+        """Called after every step, so it must be cheap. Without an update, `loss` is NaN."""
 
     def record(self, record: Record) -> None:
         """Called with each line of metrics.jsonl."""

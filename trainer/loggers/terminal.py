@@ -1,13 +1,14 @@
 """The progress bar, or plain lines when stderr is not a terminal."""
 
 import logging
+import math
 import time
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.table import Column
 
 from trainer.loggers.base import Logger, Record
-from trainer.utils.console import SECONDS_BETWEEN_PLAIN_LINES, console, log
+from trainer.utils.console import SECONDS_BETWEEN_PLAIN_LINES, console, live_bar, log
 from trainer.utils.formatting import duration, named_values
 
 SECONDS_BETWEEN_REDRAWS = 0.2
@@ -18,7 +19,7 @@ class Terminal(Logger):
         """`last_step` is where this process will stop, at the latest."""
         self._total_steps, self._last_step = total_steps, last_step
         self._started = self._since = (step, time.monotonic())
-        self._loss_sum, self._next_line = 0.0, 0.0
+        self._next_line = 0.0
         self._bar = None
         if console.is_terminal:
             figures = TextColumn(
@@ -26,26 +27,24 @@ class Terminal(Logger):
             )
             columns = (BarColumn(bar_width=None), MofNCompleteColumn(), figures)
             # `step` redraws it, because a thread that held a lock could hang a forked worker.
-            self._bar = Progress(
-                *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False
-            )
+            self._bar = live_bar(*columns, auto_refresh=False)
             self._job = self._bar.add_task("", total=total_steps, completed=step)
             self._bar.start()
 
     def step(self, step: int, loss: float, lr: float) -> None:
         now = time.monotonic()
-        self._loss_sum += loss
         wait = SECONDS_BETWEEN_REDRAWS if self._bar else SECONDS_BETWEEN_PLAIN_LINES
         if now - self._since[1] < wait and step not in (self._started[0] + 1, self._last_step):
             return
         steps = step - self._since[0]
         pace = (now - self._started[1]) / (step - self._started[0])
+        own_loss = "no update" if math.isnan(loss) else f"loss {loss:.4f}"
         figures = (
-            f"loss {self._loss_sum / steps:.4f}  lr {lr:.2e}  "
+            f"{own_loss}  lr {lr:.2e}  "
             f"{(now - self._since[1]) / steps * 1000:,.0f} ms/step  "
             f"{duration(pace * (self._last_step - step))} left"
         )
-        self._since, self._loss_sum = (step, now), 0.0
+        self._since = (step, now)
         if self._bar:
             self._bar.update(self._job, completed=step, description=figures, refresh=True)
         if not self._bar or now >= self._next_line:

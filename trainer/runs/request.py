@@ -12,7 +12,7 @@ from trainer.config.schema import NAMED_GROUPS, Config
 from trainer.config.yaml_files import read_values
 from trainer.errors import CheckpointError, ConfigError, TrainerError
 from trainer.runs.folder import RunFolder
-from trainer.utils.files import user_path
+from trainer.utils.files import refuse_url, user_path
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class RunRequest:
     origin: Path | None  # The run or checkpoint to continue.
     config_dirs: tuple[str, ...] = ()
     in_sweep: bool = False
+    words: tuple[str, ...] = ()
 
     @classmethod
     def read(
@@ -36,9 +37,13 @@ class RunRequest:
                 f"The experiment sets {next(iter(unused))}, which takes effect only in a sweep. "
                 "Run it with `trainer -m`, or remove that setting."
             )
+        for key, value in keys.items():
+            refuse_url(value, key)
         origin = _origin(keys["resume"], keys["run_dir"])
         config = compose(words, config_dirs, saved_config(origin) if origin else None, task)
-        return cls(replace(config, **keys), origin, tuple(map(str, config_dirs)), in_sweep)
+        refuse_url(config.init_from, "init_from")
+        folders = tuple(map(str, config_dirs))
+        return cls(replace(config, **keys), origin, folders, in_sweep, tuple(words))
 
 
 def saved_config(run: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from trainer.optim.build import OptimizerRecipe
 from trainer.parallel.world import World
 from trainer.runs.build import VALIDATION_DATA, build
 from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes, read_optimizer
+from trainer.runs.resume_warnings import warn_of_surprises
 from trainer.training.progress import Progress
 from trainer.training.state import START_ANEW, Training
 from trainer.utils.console import log
@@ -55,6 +56,7 @@ def resume(recipes: Recipes, world: World, checkpoint: Checkpoint) -> Training:
     if changes.touch("callbacks."):
         training.progress.stop_requested = False
     _check_something_is_left(training, changes)
+    warn_of_surprises(recipes, training, checkpoint, saved)
     return training
 
 

@@ -16,6 +16,7 @@ from trainer.parallel.world import World, join
 from trainer.runs.build import build, calibrate
 from trainer.runs.claim import ClaimedFolder
 from trainer.runs.folder import RunFolder, Summary
+from trainer.runs.idle_settings import warn_of_idle_settings
 from trainer.runs.recipes import Recipes
 from trainer.runs.report import as_table, facts, report_end
 from trainer.runs.request import RunRequest
@@ -54,6 +55,7 @@ def train(
             log.info("The run in %s is complete, so there is nothing to do.", claimed.folder.path)
             return RunResult(summary)
         training = _build_or_resume(recipes, world, claimed)
+        warn_of_idle_settings(request, recipes, training)
         announce(claimed.folder)
         result = _run_loop(recipes, training, claimed, shown, started)
         report_end(result.summary, config, recipes.task, request.in_sweep)

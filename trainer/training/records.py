@@ -31,8 +31,9 @@ class Recorder:
         if not result.skipped:
             window.weight += result.weight
             window.weighted_loss += result.weight * result.loss
+        loss = result.loss if result.weight and not result.skipped else math.nan
         for logger in self.loggers:
-            logger.step(self.progress.step, result.loss, lr)
+            logger.step(self.progress.step, loss, lr)
 
     def write_training_record(self, grad_norm: float, rates: Mapping[str, float]) -> None:
         """Sums up the steps since the last one. The norm and the rates are the latest step's."""

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from trainer.callback import Callback
@@ -60,7 +61,7 @@ class Training:
         """Everything that a checkpoint holds, by part."""
         run = {"config": self.config.saved(), "identity": self.identity, "monitor": self.monitored}
         return {
-            "run": run,
+            "run": run | {"threads": torch.get_num_threads()},
             "assets": self.task.assets(),
             "progress": self.progress.state_dict(),
             "model": self.task.weights_to_save(self.model),

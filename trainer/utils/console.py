@@ -9,7 +9,14 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    ProgressColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
 from trainer.utils.formatting import visible
 
@@ -35,13 +42,28 @@ console = _Stderr(stderr=True, markup=False, highlight=False, emoji=False, soft_
 SECONDS_BETWEEN_PLAIN_LINES = 10
 
 
+def live_bar(*columns: ProgressColumn, auto_refresh: bool = True) -> Progress:
+    """A bar that vanishes at its end. What is printed to its terminal meanwhile goes above it."""
+    try:
+        shares_terminal = os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except (AttributeError, OSError, ValueError):  # One of them is no real file.
+        shares_terminal = False
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        auto_refresh=auto_refresh,
+        redirect_stdout=shares_terminal,
+    )
+
+
 @contextmanager
 def progress(what: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Shows the progress of a side job. Yields a function to call with each amount done."""
     if console.is_terminal and log.isEnabledFor(logging.INFO):
         label = TextColumn("{task.description}", markup=False)
         columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        with live_bar(*columns) as bar:
             job = bar.add_task(what, total=total)
             yield lambda amount: bar.advance(job, amount)
         return

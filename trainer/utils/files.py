@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +13,21 @@ import xxhash
 from trainer.errors import ConfigError, TrainingFailed
 
 LONGEST_NAME = 255  # The common file systems allow this many bytes.
+URL = re.compile(r"[A-Za-z][\w+.-]+://")  # One letter would be a drive on Windows.
+
+
+def refuse_url(text: str | Path | None, key: str = "") -> None:
+    """As a path, s3://bucket/run would be a local folder named s3:."""
+    if isinstance(text, str) and URL.match(text):
+        raise ConfigError(
+            f"{f'{key}=' if key else ''}{text} is a URL, and only local paths work here. Use a "
+            "local or mounted path, and copy the files with the storage's own tool."
+        )
 
 
 def user_path(text: str | Path) -> Path:
     """Expands ~ as a shell does: a name that only starts with one stays as it is."""
+    refuse_url(text)
     path = Path(os.path.expanduser(text))  # noqa: PTH111
     if any(len(os.fsencode(part)) > LONGEST_NAME for part in path.parts):
         raise ConfigError(f"A name in {text} is longer than {LONGEST_NAME} bytes. Shorten it.")

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from trainer.data.cache import cached
-from trainer.data.files import checksum, find_files
+from trainer.data.files import SourceFiles, find_files
 from trainer.data.formats.text import open_text
 from trainer.errors import DataError
 from trainer.utils.console import log, progress
@@ -44,7 +44,12 @@ class Text:
                     while chunk := file.read(CHUNK):
                         yield (last := chunk)
 
-        return cls._prepared(checksum(paths), chunks, f"{key}={spec}")
+        def prepare(folder: Path) -> None:
+            with sources.unchanged():
+                _prepare(chunks, folder, f"{key}={spec}")
+
+        sources = SourceFiles(paths)
+        return cls._prepared(sources.checksum(), prepare)
 
     @classmethod
     def of_python_manual(cls) -> "Text":
@@ -53,11 +58,12 @@ class Text:
         # A fifth of the paragraphs appear twice, which would leak into the validation text.
         paragraphs = (each for topic in topics.values() for each in topic.split("\n\n"))
         text = "\n\n".join(dict.fromkeys(each.strip("\n") for each in paragraphs if each.strip()))
-        return cls._prepared(xxhash.xxh3_128_hexdigest(text.encode()), lambda: iter([text]), "")
+        identity = xxhash.xxh3_128_hexdigest(text.encode())
+        return cls._prepared(identity, lambda folder: _prepare(lambda: iter([text]), folder, ""))
 
     @classmethod
-    def _prepared(cls, identity: str, chunks: Callable[[], Iterator[str]], source: str) -> "Text":
-        folder = cached(f"characters-1-{identity}", lambda into: _prepare(chunks, into, source))
+    def _prepared(cls, identity: str, prepare: Callable[[Path], None]) -> "Text":
+        folder = cached(f"characters-1-{identity}", prepare)
         about = json.loads((folder / "about.json").read_text(encoding="ascii"))
         codes = np.memmap(folder / "codes.bin", _code_type(about["alphabet"]), mode="r")
         return cls(np.asarray(codes), about["alphabet"], about["checksum"])

@@ -1,0 +1,106 @@
+"""Files whose extension does not say what they hold."""
+
+import pytest
+
+from trainer.data.rows import Column, ColumnRequest, MissingColumn
+from trainer.data.table import Table
+from trainer.errors import DataError
+
+TEXT, LABEL = Column("text", "task.text"), Column("label", "task.label")
+JSON = '{"id": 1, "body": "one"}\n{"id": 2, "body": "two"}\n'
+ROWS = [["good, very good", "1"], ["bad", "0"], ["so so", "1"], ["3 stars", "0"]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, request, name="train.txt"):
+        (tmp_path / name).write_text(content)
+        return [row.values for row in Table(str(tmp_path / name), "task.train").rows(request)]
+
+    return read
+
+
+def documents(name="body", rows_in_documents=True):
+    columns = [Column(name, "task.text")]
+    return ColumnRequest(columns, documents=True, rows_in_documents=rows_in_documents)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonlines", JSON),
+        ("a.txt", "\n" + JSON),
+        ("a", '[\n  {"body": "one"},\n  {"body": "two"}\n]'),
+        ("a.txt", "id\tbody\n1\tone\n2\ttwo\n"),
+        ("a.dat", 'id,Body\n1,"one"\n2,two\n'),
+        ("a.txt", "body\none\ntwo\n"),
+    ],
+)
+def test_rows_are_rows_whatever_the_extension_except_in_released_runs(read, name, content):
+    assert read(content, documents(), name) == [["one"], ["two"]]
+    released = documents(rows_in_documents=False)
+    assert read(content, released, name) == [[content]]
+    assert "is read whole" in released.notes[0]
+
+
+@pytest.mark.parametrize("content", [JSON, "id\tbody\n1\tone\n2\ttwo\n"])
+def test_rows_without_the_named_column_are_refused(read, content):
+    with pytest.raises(MissingColumn, match="body"):
+        read(content, documents("content"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Text\nOnce upon a time\nthere was a file\n",
+        "Well, hello\nYes, hello\nNo, goodbye\n",
+        "int a;\nint b;\nint c;\n",
+        "\tindented\n\tagain\n\tand again\n",
+        "{braces} are not JSON\n",
+    ],
+)
+def test_prose_and_code_stay_documents(read, content):
+    assert read(content, request := documents("text")) == [[content]]
+    assert not request.notes
+    assert read(content, request := documents("body")) == [[content]]
+    assert "task.text=body does not apply" in request.notes[0]
+
+
+def test_a_table_with_no_column_chosen_is_pointed_out(read):
+    read("id\tbody\n1\tone\n2\ttwo\n", request := documents("text"))
+    assert "looks like a table" in request.notes[0]
+
+
+@pytest.mark.parametrize("name", ["train.txt", "cooking.train", "train.csv"])
+@pytest.mark.parametrize("form", ["__label__{1} {0}\n", "__label__{1} , {0}\r\n\n"])
+def test_fasttexts_lines_are_read(read, name, form):
+    content = "".join(form.format(*row) for row in ROWS)
+    assert read(content, ColumnRequest([TEXT, LABEL]), name) == ROWS
+    assert read(content, ColumnRequest([TEXT]), name) == [[text] for text, _ in ROWS]
+
+
+def test_bare_labels_are_recognised_and_the_advice_works(read):
+    content = "".join(f"{label} {text}\n" for text, label in ROWS)
+    with pytest.raises(DataError, match=r"a label, a space and a text.*columns=\[label,text\]"):
+        read(content, ColumnRequest([TEXT, LABEL]))
+    assert read(content, ColumnRequest([TEXT, LABEL], ["label", "text"])) == ROWS
+
+
+def test_a_text_to_predict_keeps_its_first_word(read):
+    assert read("3 stars\n5 days\n", ColumnRequest([TEXT], ["label", "text"])) == [
+        ["3 stars"],
+        ["5 days"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("__label__a x\n__label__a __label__b y\n", "line 2: the line has several labels"),
+        ("__label__a x\nno label\n", "line 2: .* does not start with a label"),
+        ("very good,a\nvery bad,b,c\nvery good,d\n", "line 2: the row has 3 cells"),
+    ],
+)
+def test_what_is_not_one_label_and_a_text_is_refused(read, content, message):
+    with pytest.raises(DataError, match=message):
+        read(content, ColumnRequest([TEXT, LABEL], ["label", "text"]))

@@ -1,0 +1,84 @@
+"""Warns of an optimizer's or scheduler's setting that another setting leaves without effect."""
+
+from collections.abc import Iterator
+
+from trainer.config.compose import keys_set_by_user
+from trainer.runs.recipes import Recipes
+from trainer.runs.request import RunRequest
+from trainer.training.state import Training
+from trainer.utils.console import log
+
+# Each is a key, and the rest of the sentence "KEY has no effect".
+Idle = Iterator[tuple[str, str]]
+
+
+def warn_of_idle_settings(request: RunRequest, recipes: Recipes, training: Training) -> None:
+    """Only for what the user has set: a default that has no effect misleads nobody."""
+    idle = [*_of_optimizer(recipes, training), *_of_scheduler(recipes, training)]
+    given = keys_set_by_user(request.words, request.config_dirs) if idle else set()
+    for key, reason in idle:
+        section, _, name = key.partition(".")
+        # An option that is switched off asks for no effect.
+        if key in given and getattr(request.config, section).get(name):
+            log.warning("%s has no effect %s.", key, reason)
+
+
+def _of_optimizer(recipes: Recipes, training: Training) -> Idle:
+    entry, groups = recipes.optimizer.entry, training.optimizer.param_groups
+
+    def is_off(key: str) -> bool:
+        values = [group[key] for group in groups if key in group]
+        return bool(values) and not any(values)
+
+    if recipes.optimizer.value_of("weight_decay") == 0 and is_off("weight_decay"):
+        for key in ("optim.no_decay", "optim.decoupled_weight_decay"):
+            yield key, "without weight decay. Set optim.weight_decay, or remove it"
+    if not entry.target.__module__.startswith("torch."):
+        return
+    if is_off("momentum"):
+        for key in ("optim.dampening", "optim.nesterov"):
+            yield key, "without momentum. Set optim.momentum, or remove it"
+    if entry.name == "ASGD":
+        yield "optim.t0", "on the model: ASGD keeps its average to itself. Use train.ema for one"
+
+
+def _of_scheduler(recipes: Recipes, training: Training) -> Idle:
+    target, schedule = recipes.scheduler.entry.target, training.schedule
+    if not target.__module__.startswith(("torch.", "transformers.")):
+        return
+    name, arguments = target.__name__, schedule.arguments
+    steps = training.total_steps - schedule.warmup_steps
+
+    if name in ("OneCycleLR", "CyclicLR"):
+        # A rate that a group has of its own is scaled by max_lr / lr, so there lr does count.
+        has_own_rates = any("lr" in each for each in recipes.config.optim.get("groups") or ())
+        peak = recipes.scheduler.arguments.get("max_lr")
+        if peak not in (None, recipes.optimizer.value_of("lr")) and not has_own_rates:
+            yield "optim.lr", "beside sched.max_lr, which sets the peak rate. Give one of them"
+        if arguments["cycle_momentum"]:
+            yield "optim.momentum", "with sched.cycle_momentum. Set sched.max_momentum instead"
+            yield "optim.betas", "in its first value, which sched.cycle_momentum replaces"
+    if name == "OneCycleLR" and "total_steps" in arguments:
+        for key in ("sched.epochs", "sched.steps_per_epoch"):
+            yield key, "on a cycle that spans the run. Set its length with train.epochs"
+    if name == "CyclicLR":
+        if arguments.get("scale_fn"):
+            yield "sched.mode", "beside sched.scale_fn. Give one of them"
+        else:
+            yield "sched.scale_mode", "without sched.scale_fn. Choose a sched.mode instead"
+        if arguments.get("scale_fn") or arguments.get("mode") != "exp_range":
+            yield "sched.gamma", "unless sched.mode=exp_range scales the cycle"
+    if name == "get_wsd_schedule" and arguments.get("decay_type", "cosine") != "cosine":
+        yield "sched.num_cycles", "unless sched.decay_type=cosine"
+    if name == "GreedyLR" and not arguments.get("smooth"):
+        yield "sched.window_size", "without sched.smooth=true"
+    if name == "CosineAnnealingWarmRestarts" and arguments["T_0"] >= steps:
+        yield "sched.T_mult", "as the run ends before the first restart. Lower sched.T_0"
+    if name == "StepLR" and arguments["step_size"] >= steps:
+        yield "sched.gamma", "as the run ends before the first drop. Lower sched.step_size"
+    if name == "MultiStepLR" and min(arguments["milestones"], default=steps) >= steps:
+        for key in ("sched.milestones", "sched.gamma"):
+            yield key, "as the run ends before the first milestone. Milestones count steps"
+    if not schedule.warmup_steps:
+        for key in ("sched.warmup_type", "sched.warmup_lr_rate"):
+            yield key, "without a warm-up. Set sched.warmup_proportion, or remove it"

@@ -1,0 +1,63 @@
+"""Warns of a resume that is allowed, but will not do what its user expects."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from trainer.checkpoint.format import Checkpoint, library_versions
+from trainer.runs.recipes import Recipes
+from trainer.schedulers.schedule import Schedule
+from trainer.training.state import Training
+from trainer.utils.console import log
+
+STEPS_LOOKED_AHEAD = 100  # A cycle may touch 0 and rise again.
+_WITHOUT_EFFECT_ON_NUMBERS = ("safetensors",)
+
+
+def warn_of_surprises(
+    recipes: Recipes, training: Training, checkpoint: Checkpoint, saved: Mapping[str, Any]
+) -> None:
+    """`saved` is the checkpoint's part `run`."""
+    if training.progress.step >= training.total_steps:
+        return
+    if _rate_stays_at_zero(recipes, training):
+        log.warning(
+            "The learning rate is 0 from step %d, so the weights will not change. Check optim.lr, "
+            "and remove any length of the schedule's own, such as sched.num_training_steps.",
+            training.progress.step + 1,
+        )
+    now = library_versions()
+    differences = [
+        f"{name} {then} (now {now[name]})"
+        for name, then in checkpoint.libraries().items()
+        if now.get(name, then) != then and name not in _WITHOUT_EFFECT_ON_NUMBERS
+    ]
+    threads = torch.get_num_threads()
+    if training.world.device.type == "cpu" and saved.get("threads", threads) != threads:
+        differences.append(f"OMP_NUM_THREADS={saved['threads']} (now {threads})")
+    if differences:
+        log.warning(
+            "The checkpoint was saved with %s. Rounding may differ from an uninterrupted run's.",
+            ", ".join(differences),
+        )
+
+
+def _rate_stays_at_zero(recipes: Recipes, training: Training) -> bool:
+    if any(training.schedule.rates().values()):
+        return False
+    # A stand-in looks ahead, so that the run's own schedule stays where it is.
+    mode = training.monitor.mode if training.monitor else "min"
+    optimizer = recipes.optimizer.trial()
+    for _ in training.optimizer.param_groups[1:]:  # A scheduler may have a value for each group.
+        optimizer.add_param_group({"params": [torch.zeros(2, 2)]})
+    ahead = Schedule(recipes.scheduler, optimizer, training.total_steps, mode)
+    ahead.seek(training.schedule.state_dict(), same_metric=True)
+    left = training.total_steps - training.progress.step
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(min(left, STEPS_LOOKED_AHEAD) - 1):
+            ahead.advance()
+            if any(group["lr"] for group in optimizer.param_groups):
+                return False
+    return True
