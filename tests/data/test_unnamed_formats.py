@@ -33,6 +33,7 @@ def documents(name="body", rows_in_documents=True):
         ("a", '[\n  {"body": "one"},\n  {"body": "two"}\n]'),
         ("a.txt", "id\tbody\n1\tone\n2\ttwo\n"),
         ("a.dat", 'id,Body\n1,"one"\n2,two\n'),
+        ("a.txt", "Report\nof today\nid;body\n1;one\n2;two\n"),
         ("a.txt", "body\none\ntwo\n"),
     ],
 )
@@ -64,6 +65,11 @@ def test_prose_and_code_stay_documents(read, content):
     assert not request.notes
     assert read(content, request := documents("body")) == [[content]]
     assert "task.text=body does not apply" in request.notes[0]
+
+
+def test_json_lines_below_a_comment_are_no_document(read):
+    with pytest.raises(DataError, match=r"line 1: .*not valid JSON"):
+        read(f"// exported\n{JSON}", documents())
 
 
 def test_a_table_with_no_column_chosen_is_pointed_out(read):
@@ -98,6 +104,8 @@ def test_a_text_to_predict_keeps_its_first_word(read):
     [
         ("__label__a x\n__label__a __label__b y\n", "line 2: the line has several labels"),
         ("__label__a x\nno label\n", "line 2: .* does not start with a label"),
+        ("1 a\n0 b\n(no label)\n", "line 3: .* does not start with a label"),
+        ("very good, a\nvery bad, b, c\nvery good, d\n", "line 2: the row has 3 cells"),
         ("very good,a\nvery bad,b,c\nvery good,d\n", "line 2: the row has 3 cells"),
     ],
 )

@@ -6,12 +6,12 @@ from itertools import islice
 from pathlib import Path
 
 from trainer.data.formats.delimited import SEPARATORS
+from trainer.data.formats.grid import LINES_SEARCHED_FOR_HEADER
 from trainer.data.formats.text import open_text
 from trainer.data.rows import ColumnRequest, fold
 
 DEFAULT_COLUMN = "text"
 CHARACTERS_SEARCHED = 1 << 20
-ROWS_SEARCHED = 20
 
 
 def starts_as_json(text: str) -> bool:
@@ -24,13 +24,22 @@ def format_of_document(path: Path, request: ColumnRequest) -> str:
         head = file.read(CHARACTERS_SEARCHED)
     name, setting = request.columns[0]
     is_named = fold(name) != DEFAULT_COLUMN
-    tables = [header for separator in SEPARATORS if (header := _header(head, separator))]
-    is_table = any(map(_could_name_columns, tables))
-    # A document may well have the word "Text" as its title.
-    has_column = any(request.is_met_by(each) for each in tables if len(each) > 1 or is_named)
+    grids = [_first_rows(head, separator) for separator in SEPARATORS]
+    is_table = any(
+        rows and _could_name_columns(rows[0]) and _first_is_header(rows) for rows in grids
+    )
+    # A title may stand above a header. A document may well have "Text" as its title.
+    has_column = any(
+        request.is_met_by(row)
+        and (len(row) > 1 or (is_named and not top))
+        and _first_is_header(rows[top:])
+        for rows in grids
+        for top, row in enumerate(rows)
+    )
+    lines = list(islice(filter(str.strip, io.StringIO(head)), LINES_SEARCHED_FOR_HEADER))
 
     kind = "text"
-    if starts_as_json(head.lstrip()):
+    if starts_as_json(head.lstrip()) or _most([line.startswith('{"') for line in lines]):
         kind = "json"
     elif has_column or (is_named and is_table):
         kind = "tsv"
@@ -47,18 +56,24 @@ def format_of_document(path: Path, request: ColumnRequest) -> str:
     return "text"
 
 
-def _header(head: str, separator: str) -> list[str] | None:
-    """The first row, if those that follow have as many cells."""
-    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+def _first_rows(head: str, separator: str) -> list[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), CHARACTERS_SEARCHED))
-    try:
-        reader = csv.reader(io.StringIO(head), delimiter=separator, quoting=quoting)
-        header, *rows = islice(filter(any, reader), ROWS_SEARCHED)
-    except (csv.Error, ValueError):
-        return None
-    # Most will do, so that a faulty row is reported, and does not make the file a document.
-    fitting = sum(len(row) == len(header) for row in rows)
-    return header if fitting > len(rows) / 2 else None
+    reader = csv.reader(
+        io.StringIO(head),
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL,
+    )
+    return list(islice(filter(any, reader), LINES_SEARCHED_FOR_HEADER))
+
+
+def _first_is_header(rows: list[list[str]]) -> bool:
+    """Whether the first row is as wide as those below it."""
+    return _most([len(row) == len(rows[0]) for row in rows[1:]])
+
+
+def _most(verdicts: list[bool]) -> bool:
+    """A faulty row is to be reported, so it must not make its file a document."""
+    return bool(verdicts) and sum(verdicts) >= len(verdicts) / 2
 
 
 def _could_name_columns(cells: list[str]) -> bool:

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from trainer.data.formats import grid
-from trainer.data.formats.delimited import SEPARATORS, lines, looks_like_table
+from trainer.data.formats.delimited import lines, looks_like_table
 from trainer.data.rows import ColumnRequest, Row, RowSource, fold
 from trainer.errors import DataError
 from trainer.utils.formatting import quoted
@@ -15,7 +15,6 @@ FASTTEXT = "__label__"
 FASTTEXT_LINE = re.compile(rf"{FASTTEXT}(\S+)(?:\s+(?:, )?(.*))?")  # Some have " , " in between.
 BARE_LINE = re.compile(r"([\w.+-]+)(?:\s+(.*))?")
 NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
-SHARE_OF_LINES_THAT_MAKES_A_TABLE = 0.9
 
 
 def has_labelled_lines(path: Path, request: ColumnRequest) -> bool:
@@ -72,14 +71,16 @@ def read_labelled_lines(path: Path, request: ColumnRequest) -> Iterator[Row]:
 
 
 def _bare_labels(head: list[str]) -> list[str]:
-    """The first word of each line; nothing if that cannot be a label."""
-    if not all(map(BARE_LINE.fullmatch, head)) or not any(" " in line for line in head):
+    """The first word of each line; nothing if those cannot be labels."""
+
+    def most_lines_have(pattern: str) -> bool:
+        return sum(bool(re.search(pattern, line)) for line in head) > len(head) / 2
+
+    labels = [match[1] for line in head if (match := BARE_LINE.fullmatch(line)) and match[2]]
+    # A table with a faulty row must stay a table. In prose, a space follows each comma.
+    if len(labels) <= len(head) / 2 or most_lines_have(r"\t|[,;|](?! )"):
         return []
-    for separator in SEPARATORS:
-        # In prose a space follows a comma. A table with a faulty row must stay a table.
-        cell_end = re.compile("\t" if separator == "\t" else f"{re.escape(separator)}(?! )")
-        if sum(bool(cell_end.search(line)) for line in head) >= (
-            SHARE_OF_LINES_THAT_MAKES_A_TABLE * len(head)
-        ):
-            return []
-    return [line.split()[0] for line in head]
+    # A label of several words, a comma and a space could start a table's row as well.
+    if not all(map(NUMBER.fullmatch, labels)) and most_lines_have(r"^\S+( \S+){1,2}[,;|] "):
+        return []
+    return labels
