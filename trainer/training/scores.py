@@ -41,14 +41,14 @@ class Scores:
     """Joins one `Scored` after another. The losses stay on their device, so nothing waits."""
 
     def __init__(self) -> None:
-        self._rows, self._weights, self._losses = (_Column("") for _ in range(3))
-        self._outputs: dict[str, _Column] = {}
+        self._rows, self._weights, self._losses = (_GrowingTensor("") for _ in range(3))
+        self._outputs: dict[str, _GrowingTensor] = {}
 
     def add(self, scored: Scored) -> None:
         if not len(scored.rows):  # A rank may have had no rows.
             return
         if not self._rows.length:
-            self._outputs = {key: _Column(key) for key in scored.outputs}
+            self._outputs = {key: _GrowingTensor(key) for key in scored.outputs}
         self._rows.extend(scored.rows)
         self._weights.extend(scored.weights)
         self._losses.extend(scored.losses)
@@ -63,7 +63,7 @@ class Scores:
         return Scored(self._rows.values(), self._weights.values(), self._losses.values(), outputs)
 
 
-class _Column:
+class _GrowingTensor:
     """Concatenates tensors, and pads the end of each further dimension to the largest size."""
 
     def __init__(self, name: str) -> None:
