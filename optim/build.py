@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,6 @@ from trainer.errors import ConfigError
 from trainer.optim import construct
 from trainer.optim.combined import Combined, is_selective, suited_parameters
 from trainer.optim.groups import GroupRules, group_parameters, named_groups
-from trainer.optim.rprop import follow_schedule
 from trainer.registry import OPTIMIZERS, Entry
 from trainer.utils.console import log
 from trainer.utils.validation import (
@@ -145,10 +145,7 @@ class OptimizerRecipe:
             group.update(_check(target, construct.settings_of(group), "optim.groups"))
         if is_selective(target):
             return self._build_with_rest(model, groups)
-        optimizer = construct.for_model(model, target, groups, self.arguments, "optim")
-        if target is torch.optim.Rprop:
-            follow_schedule(optimizer)
-        return optimizer
+        return construct.for_model(model, target, groups, self.arguments, "optim")
 
     def _rest_arguments(self) -> dict[str, Any]:
         shared = {"lr": self.value_of("lr"), "weight_decay": self.value_of("weight_decay") or 0.0}
@@ -181,6 +178,11 @@ def _resolve(name: Any, options: Mapping[str, Any]) -> Entry:
     if name == "AdamW" and "correct_bias" in options:
         log.info("AdamW with correct_bias resolves to BertAdamW: torch's AdamW has no such option.")
         name = "local:BertAdamW"
+    if re.fullmatch(r"transformers(\.optimization)?[.:]AdamW", name):
+        raise ConfigError(
+            f"transformers no longer has AdamW. Use optim=bert_adamw in place of optim.name={name} "
+            "for the same update (its name is BertAdamW), or optim=adamw for torch's."
+        )
     if name == "Adafactor" and (theirs := _ONLY_IN_TRANSFORMERS_ADAFACTOR & options.keys()):
         raise ConfigError(
             f"Adafactor resolves to torch's, which has no {min(theirs)}. "

@@ -1,11 +1,13 @@
 """Turns a command line into a checked Config: defaults, then files or a saved run, then words."""
 
+import copy
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.config.hydra_adapter import ConfigFiles, Layer
-from trainer.config.interpolation import resolve
+from trainer.config.hydra_adapter import PLUGIN_GROUPS, ConfigFiles, Layer
+from trainer.config.interpolation import resolve, task_name
 from trainer.config.layers import assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
 from trainer.config.roles import OlderRuns, Role, TaskDeclaration
@@ -19,10 +21,8 @@ from trainer.config.schema import (
     marked_with,
     read_config,
 )
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, did_you_mean
 from trainer.utils.console import log
-
-PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
 
 _RUN_PATHS = keys_with(Role.NAME | Role.PATH)
 
@@ -65,13 +65,12 @@ def compose_values(
         values = _over_saved(saved, layers, picked)
     values.pop("hydra", None)
     settings = [each for each in overrides if not files.is_group(each.key)]
-    if saved is not None:  # In a repeated command, ~key has had its effect.
+    if saved is not None:  # A repeated command's ~key finds its key gone, which is no mistake.
         present = {
             key.rsplit(".", n)[0] for key in flatten(values) for n in range(key.count(".") + 1)
         }
         settings = [each for each in settings if each.sign != "~" or each.key in present]
-    names = [{"name": each.value()} for each in settings if each.key == "task.name"]
-    task = task or TaskDeclaration.of_section(names[-1] if names else values.get("task"))
+    task = task or _declaration_of_task(values, settings)
     _apply(values, settings, task)
     return resolve(values, task) if resolved else values
 
@@ -103,6 +102,17 @@ def sweep_settings(words: Sequence[str], config_dirs: Sequence[str | Path] = ())
     for layer in (layer for layer in layers if layer.group):
         found |= flatten({"hydra": layer.values.get("hydra") or {}})
     return found
+
+
+def keys_set_by_user(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> set[str]:
+    """The keys on the command line and in the user's own files."""
+    files = ConfigFiles(config_dirs)
+    overrides = [Override.parse(word) for word in words]
+    keys = {each.key for each in overrides}
+    if config_dirs:
+        layers, _ = files.choose(list(group_choices(overrides, files, None).values()))
+        keys.update(key for layer in layers if layer.from_user for key in flatten(layer.values))
+    return keys
 
 
 def group_choices(
@@ -181,6 +191,14 @@ def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str])
     return values
 
 
+def _declaration_of_task(values: dict[str, Any], settings: Sequence[Override]) -> TaskDeclaration:
+    """The task's own words are left out, because its declaration says how they are read."""
+    values = copy.deepcopy(values)
+    others = [each for each in settings if not re.match(r"task\.(?!name$)", each.key)]
+    _apply(values, others, TaskDeclaration())
+    return TaskDeclaration.of_section({"name": task_name(values)})
+
+
 def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDeclaration) -> None:
     names = [*_RUN_PATHS, *(f"task.{key}" for key in task.having(Role.NAME | Role.PATH))]
     given = {each.key for each in overrides}
@@ -201,8 +219,16 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDecl
         elif each.key.endswith("._target_"):
             assign(values, each.key.removesuffix("._target_"), {"_target_": each.value()})
         else:
+            if section == "callbacks" and key and "." not in key and each.value() is None:
+                _warn_if_no_such_callback(key, values.get("callbacks") or {})
             assign(values, each.key, each.value())
     lay_over(values, alternatives, "The command line")
+
+
+def _warn_if_no_such_callback(name: str, callbacks: Mapping[str, Any]) -> None:
+    if name not in callbacks:
+        hint = did_you_mean(name, callbacks, "callbacks.")
+        log.warning("callbacks.%s=null has no effect: there is no such callback.%s", name, hint)
 
 
 def _refuse_hydra_settings(overrides: Sequence[Override]) -> None:

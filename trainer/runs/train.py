@@ -16,9 +16,11 @@ from trainer.parallel.world import World, join
 from trainer.runs.build import build, calibrate
 from trainer.runs.claim import ClaimedFolder
 from trainer.runs.folder import RunFolder, Summary
+from trainer.runs.idle_settings import warn_of_idle_settings
 from trainer.runs.recipes import Recipes
 from trainer.runs.report import as_table, facts, report_end
 from trainer.runs.request import RunRequest
+from trainer.runs.rescue import rescue
 from trainer.runs.resume import resume
 from trainer.task import Task
 from trainer.training.loop import Loop
@@ -53,6 +55,7 @@ def train(
             log.info("The run in %s is complete, so there is nothing to do.", claimed.folder.path)
             return RunResult(summary)
         training = _build_or_resume(recipes, world, claimed)
+        warn_of_idle_settings(request, recipes, training)
         announce(claimed.folder)
         result = _run_loop(recipes, training, claimed, shown, started)
         report_end(result.summary, config, recipes.task, request.in_sweep)
@@ -78,7 +81,9 @@ def _run_loop(
     config, world, folder = training.config, training.world, claimed.folder
     limit = config.train.time_limit
     stop_requests = StopRequests(started + seconds_in(limit) if limit else None)
-    saver = Saver(folder.checkpoints, config.checkpoint, world, training.state_dict)
+    saver = Saver(
+        folder.checkpoints, config.checkpoint, world, training.state_dict, folder.ownership
+    )
     write_summary = _summary_writer(training, folder)
     loggers: list[Logger] = []
 
@@ -87,7 +92,7 @@ def _run_loop(
         is_in_sync = claimed.rewind_to(training.progress) and not claimed.changes(config)
         write_summary()
         folder.write("config.yaml", as_yaml(config.saved()))
-        shown.copy_to(folder.path / "train.log")
+        shown.copy_to(folder.path / "train.log", until=folder.is_lost)
         step, total = training.progress.step, training.total_steps
         start = Start(folder.path, config.saved(), step, is_in_sync)
         with writing_to(folder.path):
@@ -104,6 +109,8 @@ def _run_loop(
             summary = write_summary(status)  # It comes before a tracker can keep it waiting.
         except Exception as error:
             _record_failure(error, write_summary, saver)
+            if loop.stopped_for_lost_folder:
+                rescue(training, saver)
             raise
         finally:
             for logger in loggers:
@@ -131,7 +138,11 @@ def _summary_writer(training: Training, folder: RunFolder) -> Callable[..., Summ
             error=error,
         )
         if training.world.is_main:
-            folder.write_summary(summary)
+            try:
+                folder.write_summary(summary)
+            except (TrainingFailed, OSError):
+                if not folder.is_lost():  # The loop stops for that, on every rank at once.
+                    raise
         return summary
 
     return write_summary

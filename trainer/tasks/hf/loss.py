@@ -24,7 +24,6 @@ class Loss(ABC):
     """A loss with its metrics. The members mean what those of `Task` do."""
 
     metric_names: Sequence[str] = ()
-    default_monitor = "val/loss"
     # Each guesses the places whose output the loss reads. The first that is right is used.
     readers: Sequence[Reader] = ()
 
