@@ -1,7 +1,9 @@
 """One checkpoint folder: its files, its manifest, and reading it back. See docs/resume.md."""
 
+import hashlib
 import importlib.metadata
 import json
+import os
 import platform
 import re
 import shutil
@@ -9,6 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -82,15 +85,9 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        manifest = _read_manifest(path)
+        manifest = read_manifest(path)
         for name, expected in manifest["files"].items():
-            file = path / name
-            if not file.is_file():
-                raise DamagedCheckpoint(path, f"{name} is missing")
-            if (size := file.stat().st_size) != expected["size"]:
-                raise DamagedCheckpoint(path, f"{name} has {size} of its {expected['size']} bytes")
-            if _describe_file(file) != expected:
-                raise DamagedCheckpoint(path, f"{name} does not match its checksum")
+            check_file(path, name, expected)
         return cls(path, manifest["step"], manifest["best_step"], tuple(manifest["files"]))
 
     @property
@@ -103,10 +100,10 @@ class Checkpoint:
         `place(key, tensor)` sees each tensor as it is read and returns what to keep, so that a
         process which keeps one shard never holds more than one whole tensor.
         """
-        tree = json.loads((self.path / f"{part}.json").read_text(encoding="ascii"))
+        tree = json.loads(self._json(f"{part}.json"))
         with ExitStack() as stack:
             files = {
-                name: stack.enter_context(safe_open(self.path / name, "pt"))
+                name: stack.enter_context(self._tensors(name))
                 for name in self.files
                 if name.startswith(f"{part}.") and name.endswith(".safetensors")
             }
@@ -131,6 +128,26 @@ class Checkpoint:
             shutil.copytree(self.path, staging, copy_function=shutil.copyfile, dirs_exist_ok=True)
             staging.chmod(parent.stat().st_mode)  # The source may be read-only.
 
+    def _json(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def _tensors(self, name: str) -> Any:
+        return safe_open(self.path / name, "pt")
+
+
+def check_file(
+    folder: Path, name: str, expected: dict[str, Any], opened: BufferedReader | None = None
+) -> None:
+    """Compares a file with its entry in the manifest. One that is `opened` may have no name now."""
+    if opened is None and not (folder / name).is_file():
+        raise DamagedCheckpoint(folder, f"{name} is missing")
+    with opened or (folder / name).open("rb") as file:
+        if (size := file.seek(0, os.SEEK_END)) != expected["size"]:
+            raise DamagedCheckpoint(folder, f"{name} has {size} of its {expected['size']} bytes")
+        file.seek(0)
+        if hashlib.file_digest(file, xxhash.xxh3_128).hexdigest() != expected["xxh3_128"]:
+            raise DamagedCheckpoint(folder, f"{name} does not match its checksum")
+
 
 def _join(shards: list[tuple[Any, dict[str, list[int]]]], key: str, shape: list[int]) -> Tensor:
     pieces = [(file.get_tensor(key), offsets[key]) for file, offsets in shards if key in offsets]
@@ -142,7 +159,7 @@ def _join(shards: list[tuple[Any, dict[str, list[int]]]], key: str, shape: list[
     return whole
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         version, checksum = int(manifest["format_version"]), manifest.pop("checksum", None)

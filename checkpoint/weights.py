@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from trainer.checkpoint.format import Checkpoint
-from trainer.checkpoint.locate import find_checkpoint
+from trainer.checkpoint.locate import find_weights
 from trainer.errors import CheckpointError
 
 
@@ -17,7 +17,7 @@ def load_weights(
     `run` is a run folder or one checkpoint folder, and `checkpoint` is "last", "best" or a step.
     `ema` asks for the averaged weights. A LoRA run holds only the tensors that it trained.
     """
-    return read_weights(find_checkpoint(run, checkpoint), ema)
+    return read_weights(find_weights(run, checkpoint), ema)
 
 
 def read_weights(checkpoint: Checkpoint, ema: bool) -> dict[str, Tensor]:

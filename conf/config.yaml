@@ -35,6 +35,7 @@ eval:
   monitor: null      # the metric for best, plateau and patience; null takes the task's
   mode: null         # min or max; known for the shipped metrics
   batch_size: null   # null takes train.batch_size
+  samples: 0         # validation prompts to answer and show at each evaluation
 
 checkpoint:
   every: 10m         # steps or a duration; null for only the best and the last

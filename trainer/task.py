@@ -27,6 +27,15 @@ class Sampling:
     top_k: int | None = None
 
 
+@dataclass(frozen=True)
+class AnsweredPrompt:
+    """A validation row's prompt, what the model writes for it, and what the row says."""
+
+    prompt: str
+    answer: str
+    expected: str
+
+
 class Task(ABC):
     """Write `build_model`, `dataset` and `loss`; everything else has a default.
 
@@ -145,6 +154,19 @@ class Task(ABC):
         if adapter:
             raise ConfigError("--adapter needs a run that was trained with task.lora.")
         write_weights(model.state_dict(), folder)
+
+    # For the shipped tasks
+
+    def _answer_validation_row(self, model: Any, row: Any) -> AnsweredPrompt:
+        """Writes greedily from the row's prompt. Tasks that override it take `eval.samples`."""
+        raise NotImplementedError
+
+    def _tie_as_in_checkpoint(self, model: Any, weights: Mapping[str, Tensor]) -> None:  # noqa: B027
+        """Lets a model that was built after `restore` share only what the trained one shared."""
+
+    def _settings_that_cut_rows(self) -> Sequence[str]:
+        """The settings that decide which text is in which row, and so what is held out."""
+        return ()
 
 
 def write_weights(state: Mapping[str, Any], folder: Path) -> None:

@@ -8,6 +8,8 @@ task:
   prompt: prompt       # column names
   response: response
   prefix: ""           # put before every prompt, such as T5's "summarize: "
+  source_lang: null    # for mBART, M2M100 and NLLB: their code of a language; else the tokenizer's
+  target_lang: null
   columns: null        # the column names of a file without a header
   max_length: null     # of the prompt and of the response; 512 unless set
   revision: null       # a branch, tag or commit of a model on the Hub

@@ -20,12 +20,6 @@ from trainer.checkpoint import load_weights
 
 TOLERANCE = 1e-5  # Another CPU rounds differently.
 NAMES = sorted(path.name for path in answers.FIXTURES.iterdir())
-TIES_THE_TABLES = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="A saved model's distinct embeddings get tied."
-)
-AFTER_TRAINING = [
-    pytest.param(name, marks=TIES_THE_TABLES if name == "seq2seq_untied" else ()) for name in NAMES
-]
 
 
 @dataclass
@@ -115,12 +109,12 @@ def test_tensorboard_shows_each_step_once_after_a_resume(old):
         assert_has(record, {"step": point.step, "train/loss": point.value})
 
 
-@pytest.mark.parametrize("name", AFTER_TRAINING)
+@pytest.mark.parametrize("name", NAMES)
 def test_it_evaluates(old):
     assert_has(answers.evaluation(old.run, *old.to_evaluate), old.expected["eval"])
 
 
-@pytest.mark.parametrize("name", AFTER_TRAINING)
+@pytest.mark.parametrize("name", NAMES)
 def test_it_predicts(old):
     found = answers.prediction(old.run, old.expected["task"], *old.to_load)
     if isinstance(found, dict):
@@ -129,7 +123,7 @@ def test_it_predicts(old):
         assert found == old.expected["predict"]
 
 
-@pytest.mark.parametrize("name", AFTER_TRAINING)
+@pytest.mark.parametrize("name", NAMES)
 def test_it_exports(old, tmp_path):
     answers.printed("export", old.run, tmp_path / "out", *old.to_load)
     found = answers.exported_outputs(tmp_path / "out", old.expected["task"])

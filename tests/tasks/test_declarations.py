@@ -16,12 +16,16 @@ PRETRAINED = FILES | {
     Role.TRAINING_ONLY: "lora_dropout gradient_checkpointing",
 }
 LABELLED = {Role.NAME: "columns text label", Role.LABELLED_DATA: "train val val_fraction label"}
+CHARACTERS = {
+    Role.DEFINES_MODEL: "context layers heads width positions adaptive_span span_ramp",
+    Role.HOLDS_OUT: "val_fraction",
+}
 DECLARED = {
     "classify": PRETRAINED | LABELLED,
     "causal_lm": PRETRAINED | {Role.NAME: "columns text prompt response messages"},
-    "seq2seq": PRETRAINED | {Role.NAME: "columns prompt response"},
-    "char_lm": FILES | {Role.TRAINING_ONLY: "dropout span_penalty"},
-    "supervised": {},
+    "seq2seq": PRETRAINED | {Role.NAME: "columns prompt response source_lang target_lang"},
+    "char_lm": FILES | {Role.TRAINING_ONLY: "dropout span_penalty"} | CHARACTERS,
+    "supervised": {Role.DEFINES_MODEL: "model", Role.HOLDS_OUT: "val_fraction"},
 }
 
 

@@ -9,6 +9,7 @@ from trainer.parallel.engine import Engine
 from trainer.parallel.world import World
 from trainer.runs.build import make_evaluator
 from trainer.runs.loaders import make_loader
+from trainer.runs.overrides import check_held_out, check_same_model
 from trainer.runs.trained import TrainedRun
 from trainer.training.precision import Precision
 from trainer.utils.formatting import json_safe
@@ -20,6 +21,8 @@ def evaluate(run: str, which: str | None, words: Sequence[str]) -> None:
     task, model = trained.load()
     if not (loader := make_loader(task, "val", config, world)):
         raise DataError("This run has no validation data. Give some with task.val=FILE.")
+    check_held_out(trained, task)
+    check_same_model(trained, task, model, loader)
     engine = Engine(task, model, world, config.parallel)
     metrics = make_evaluator(engine, loader, Precision(config.amp, world.device), config)() or {}
     print(json.dumps(json_safe({"step": trained.checkpoint.step, "rows": len(loader), **metrics})))

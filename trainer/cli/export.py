@@ -1,5 +1,6 @@
 """`trainer export`: writes a run's model to a folder, for use without the trainer."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,8 +23,17 @@ def export(run: str, which: str | None, words: Sequence[str], out: str, adapter:
         with staged_write(folder, folder=True) as staging:
             _export_into(staging, trained, adapter)
     except OSError as error:
-        raise ConfigError(f"Cannot write {out}: {error.strerror or error}.") from None
+        raise _cannot_write(out, error.strerror or str(error)) from None
+    except Exception as error:
+        # safetensors and tokenizers give the system's error only as text.
+        if not (found := re.search(r"([\w /-]+) \(os error \d+\)", str(error))):
+            raise
+        raise _cannot_write(out, found[1].strip()) from None
     log.info("Exported to %s: %s", out, ", ".join(sorted(path.name for path in folder.iterdir())))
+
+
+def _cannot_write(out: str, reason: str) -> ConfigError:
+    return ConfigError(f"Cannot write {out}: {reason}. Make room, or choose another folder.")
 
 
 def _export_into(folder: Path, trained: TrainedRun, adapter: bool) -> None:

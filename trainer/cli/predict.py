@@ -13,6 +13,7 @@ from trainer.runs.trained import TrainedRun
 from trainer.task import Sampling
 from trainer.training.precision import Precision
 from trainer.utils.console import log
+from trainer.utils.formatting import visible
 from trainer.utils.seeding import derive, seed_everything
 
 
@@ -40,6 +41,8 @@ def predict(
             if output:
                 log.info("Wrote %s rows to %s.", f"{count:,}", output)
         elif isinstance(answer := task.predict_text(model, prompt or "", sampling), str):
+            if sys.stdout.isatty():
+                answer = visible(answer)
             encoding = sys.stdout.encoding or "utf-8"
             print(answer.encode(encoding, "backslashreplace").decode(encoding))
         else:

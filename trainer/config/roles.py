@@ -43,6 +43,10 @@ class Role(Flag):
     LABELLED_DATA = auto()  # Only `eval` reads it.
     BASE_MODEL = auto()  # They read it only after LoRA, whose checkpoints lack the base's weights.
 
+    # Which of a task's settings could falsify what those commands give.
+    DEFINES_MODEL = auto()  # The trained weights compute something else with another value.
+    HOLDS_OUT = auto()  # It is the share of `train` that validates. A smaller one is among those.
+
 
 @dataclass(frozen=True)
 class OlderRuns:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from trainer.config.roles import Role, marks_in, roles_in
+from trainer.config.roles import OlderRuns, Role, marks_in, roles_in
 from trainer.errors import ConfigError, did_you_mean
 from trainer.utils.validation import Count, NotNegative, Positive, Rule, Whole, coerce
 
@@ -76,6 +76,7 @@ class Eval:
     monitor: str | None
     mode: Literal["min", "max"] | None
     batch_size: Annotated[Count | None, Role.READ_BY_EVAL]
+    samples: Annotated[Whole, Role.EXECUTION, OlderRuns(0)]
 
     def __post_init__(self) -> None:
         if self.patience and self.every is None:

@@ -51,9 +51,12 @@ def write_rows(rows: Iterable[dict[str, Any]], path: Path | None) -> int:
 def _write_json_lines(
     rows: Iterable[dict[str, Any]], file: TextIO, ascii_only: bool = False
 ) -> int:
-    count = 0
+    count, is_terminal = 0, file.isatty()
     for row in rows:
-        file.write(_json(row, ascii_only) + "\n")
+        line = _json(row, ascii_only)
+        if is_terminal:  # JSON itself escapes only the control characters below the space.
+            line = re.sub(r"[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", line)
+        file.write(line + "\n")
         count += 1
     return count
 

@@ -31,6 +31,9 @@ class Logger:
     def record(self, record: Record) -> None:
         """Called with each line of metrics.jsonl."""
 
+    def log_text(self, step: int, name: str, text: str) -> None:
+        """Called with plain text, such as a sample of what the model writes."""
+
     def flush(self) -> None:
         """Called before each checkpoint, which must never be ahead of the records."""
 

@@ -1,4 +1,4 @@
-"""metrics.jsonl, from which every other tracker can be rebuilt."""
+"""metrics.jsonl and texts.jsonl, from which every other tracker can be rebuilt."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from trainer.utils.files import writing_to
 from trainer.utils.formatting import json_safe
 
 HISTORY = "metrics.jsonl"
+TEXTS = "texts.jsonl"
 
 
 class History(Logger):
@@ -23,6 +24,12 @@ class History(Logger):
         with writing_to(self._folder):
             self._file.write(json.dumps(json_safe(record)).encode() + b"\n")
             self._file.flush()
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        with writing_to(self._folder), (self._folder / TEXTS).open("ab") as file:
+            file.write(json.dumps({"step": step, "name": name, "text": text}).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
 
     def flush(self) -> None:
         with writing_to(self._folder):
@@ -53,6 +60,11 @@ def rewind_history(path: Path, step: int, evaluated: bool) -> bool:
             file.truncate(end)
         return end < size
     return False
+
+
+def rewind_texts(path: Path, step: int, evaluated: bool) -> bool:
+    """As `rewind_history`. A step's texts are written again if its evaluation is still to come."""
+    return rewind_history(path, step if evaluated else step - 1, evaluated=True)
 
 
 def _parse_record(line: bytes) -> Record | None:

@@ -20,7 +20,7 @@ from typing import Any
 from filelock import FileLock
 
 from trainer.data.cache import cache_root
-from trainer.loggers.history import HISTORY
+from trainer.loggers.history import HISTORY, TEXTS
 from trainer.utils.files import staged_write
 
 SECONDS_BETWEEN_UPLOADS = 2
@@ -39,7 +39,7 @@ class Upload:
     def __init__(self, folder: Path, settings: dict[str, Any], step: int) -> None:
         import mlflow
 
-        self._folder, self._position = folder, 0
+        self._folder, self._positions = folder, {HISTORY: 0, TEXTS: 0}
         self.uri = re.sub(r"//[^/]*@", "//", mlflow.get_tracking_uri())  # This drops a password.
         with ExitStack() as locks:
             if self.uri.startswith("sqlite:"):  # Two runs that create it at once would break it.
@@ -61,7 +61,7 @@ class Upload:
         """Yields after each batch."""
         from mlflow.entities import Metric
 
-        while records := self._read():
+        while records := self._read(HISTORY):
             now = int(1000 * time.time())
             metrics = [
                 Metric(_name(key), _number(value), now, record["step"])
@@ -72,6 +72,14 @@ class Upload:
             ]
             self._client.log_batch(self.run_id, metrics, synchronous=True)
             yield
+
+    def send_new_texts(self) -> Iterator[None]:
+        """Yields after each. A text is an artifact, which a repeated step replaces."""
+        while (self._folder / TEXTS).exists() and (records := self._read(TEXTS)):
+            for record in records:
+                file = f"{_name(record['name'])}/step-{record['step']:08d}.txt"
+                self._client.log_text(self.run_id, record["text"], file)
+                yield
 
     def end(self, status: str) -> None:
         self._client.set_tag(self.run_id, "status", status)
@@ -130,12 +138,12 @@ class Upload:
         name = "val/loss" if "val/loss" in record else "train/loss"
         return (name, record["step"], str(_number(record.get(name)))) in self._sent
 
-    def _read(self) -> list[dict[str, Any]]:
+    def _read(self, name: str) -> list[dict[str, Any]]:
         records: list[dict[str, Any]] = []
-        with (self._folder / HISTORY).open("rb") as file:
-            file.seek(self._position)
+        with (self._folder / name).open("rb") as file:
+            file.seek(self._positions[name])
             while len(records) < RECORDS_PER_UPLOAD and (line := file.readline()).endswith(b"\n"):
-                self._position += len(line)
+                self._positions[name] += len(line)
                 with suppress(ValueError):
                     records.append(json.loads(line))
         return records
@@ -166,9 +174,12 @@ def follow(start: dict[str, Any], watcher: StatusWatcher, report: Any) -> bool:
             upload = upload or Upload(folder, start["settings"], start["step"])
             for _ in upload.send_new_records():
                 watcher.progressed.set()
-            report("up", f"run {upload.run_id} in {upload.uri}")
             if is_last:
                 upload.end(watcher.status)
+            # These come last, as the artifact store may be down while the tracker is up.
+            for _ in upload.send_new_texts():
+                watcher.progressed.set()
+            report("up", f"run {upload.run_id} in {upload.uri}")
         except Exception as error:
             upload = None
             report("down", re.sub(r"//[^/\s]*@", "//", " ".join(str(error).split()))[:300])

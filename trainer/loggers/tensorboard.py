@@ -1,4 +1,4 @@
-"""TensorBoard's event files: scalars, hyperparameters and the config."""
+"""TensorBoard's event files: scalars, texts, hyperparameters and the config."""
 
 import math
 import textwrap
@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainer.config.schema import flatten
 from trainer.loggers.base import Logger, Record, Start
-from trainer.loggers.history import HISTORY, read_history
+from trainer.loggers.history import HISTORY, TEXTS, read_history
 from trainer.utils.files import writing_to
 
 
@@ -39,6 +39,8 @@ class TensorBoard(Logger):
         self._write(Event(summary=text_pb("config", textwrap.indent(config, "    "))))
         for record in read_history(start.folder / HISTORY):
             self.record(record)
+        for record in read_history(start.folder / TEXTS):
+            self.log_text(record["step"], record["name"], record["text"])
 
     def record(self, record: Record) -> None:
         event = Event(step=record["step"])
@@ -46,6 +48,10 @@ class TensorBoard(Logger):
             if key != "step":
                 event.summary.value.add(tag=key, simple_value=math.nan if value is None else value)
         self._write(event)
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        # TensorBoard reads Markdown, in which indented text is shown as it is.
+        self._write(Event(step=step, summary=text_pb(name, textwrap.indent(text, "    "))))
 
     def close(self, status: str) -> None:
         with suppress(OSError):  # If the disk is full, `_write` has reported it.

@@ -1,6 +1,7 @@
 """The progress bar, or plain lines when stderr is not a terminal."""
 
 import logging
+import textwrap
 import time
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -58,6 +59,9 @@ class Terminal(Logger):
         if "val/loss" in record:
             metrics = {key: value for key, value in record.items() if key != "step"}
             log.info("step %d/%d  %s", record["step"], self._total_steps, named_values(metrics))
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        log.info("step %d/%d  %s\n%s", step, self._total_steps, name, textwrap.indent(text, "  "))
 
     def close(self, status: str) -> None:
         if self._bar:

@@ -171,7 +171,7 @@ def _monitor(config: Config, task: Task, evaluator: Evaluator | None) -> Monitor
     if evaluator:
         metric = settings.monitor or task.default_monitor()
         return Monitor.of(metric, settings.mode, evaluator.metric_names())
-    given = {key: value for key, value in vars(settings).items() if value not in (None, "auto")}
+    given = {key: value for key, value in vars(settings).items() if value and value != "auto"}
     if given:
         raise ConfigError(
             f"eval.{next(iter(given))} has no effect without validation data. "

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.checkpoint.format import Checkpoint, folder_name, list_checkpoints
-from trainer.checkpoint.locate import find_checkpoint, is_checkpoint, newest_whole
+from trainer.checkpoint.locate import (
+    find_checkpoint,
+    is_checkpoint,
+    newest_whole,
+    warn_of_damaged_best,
+)
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.changes import Changes
 from trainer.config.schema import Config
 from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint
-from trainer.loggers.history import rewind_history
+from trainer.loggers.history import TEXTS, rewind_history, rewind_texts
 from trainer.runs.folder import RunFolder, Summary, new_run_path
 from trainer.runs.request import RunRequest, config_in
 from trainer.training.progress import Progress
@@ -36,7 +41,8 @@ class ClaimedFolder:
 
         if origin and home and home.samefile(path):
             if is_checkpoint(origin):
-                return cls(folder, Checkpoint.open(origin))
+                warn_of_damaged_best(named := Checkpoint.open(origin))
+                return cls(folder, named)
             CheckpointStore(folder.checkpoints).tidy()  # A kill may have left one half renamed.
             checkpoint, damaged = newest_whole(folder.checkpoints)
             if checkpoint is None:
@@ -44,6 +50,7 @@ class ClaimedFolder:
                     f"{path} has no checkpoint yet. To start there again, repeat its first command "
                     "with resume=auto and this run_dir."
                 )
+            warn_of_damaged_best(checkpoint)
             return cls(folder, checkpoint, tuple(damaged))
 
         if request.config.resume == "auto":
@@ -92,9 +99,9 @@ class ClaimedFolder:
             if self.checkpoint and self.is_fork:
                 _fork(self.checkpoint, folder)
             CheckpointStore(folder.checkpoints).tidy(self.damaged)
-        rewound = rewind_history(
-            folder.history, progress.step, progress.evaluated_step == progress.step
-        )
+        evaluated = progress.evaluated_step == progress.step
+        rewound = rewind_history(folder.history, progress.step, evaluated)
+        rewound |= rewind_texts(folder.path / TEXTS, progress.step, evaluated)
         return earlier is not None and earlier.ended_in_order and not rewound
 
 
@@ -114,6 +121,8 @@ def _fork(checkpoint: Checkpoint, folder: RunFolder) -> None:
     parent = checkpoint.path.resolve().parent
     if (history := RunFolder(parent.parent).history).is_file() and parent.name == "checkpoints":
         shutil.copyfile(history, folder.history)
+        if (texts := history.with_name(TEXTS)).is_file():
+            shutil.copyfile(texts, folder.path / TEXTS)
     folder.checkpoints.mkdir(exist_ok=True)
     checkpoint.copy_to(folder.checkpoints)
     if (best := checkpoint.best_step) is not None and best != checkpoint.step:

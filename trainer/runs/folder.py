@@ -14,11 +14,11 @@ from filelock import FileLock, Timeout
 
 from trainer.errors import ConfigError
 from trainer.loggers.base import Record
-from trainer.loggers.history import HISTORY, read_history
+from trainer.loggers.history import HISTORY, TEXTS, read_history
 from trainer.utils.files import staged_write, writing_to
 from trainer.utils.formatting import json_safe
 
-OWN_NAMES = ("config.yaml", "summary.json", HISTORY, "train.log", "tensorboard", "checkpoints")
+OWN_NAMES = ("config.yaml", "summary.json", HISTORY, TEXTS, "train.log", "tensorboard", "checkpoints")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from trainer.registry import TASKS
 from trainer.schedulers.build import SchedulerRecipe
 from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
+from trainer.training.samples import check_samples
 from trainer.training.step import needs_closure
 from trainer.utils.instantiate import allow_local_imports, builder
 from trainer.utils.seeding import derive, seed_everything
@@ -46,6 +47,7 @@ class Recipes:
         _try_together(optimizer, scheduler, config)
         task = task or make_task(config)
         _check_state_methods(task)
+        check_samples(config, task)
         return cls(
             config,
             task,

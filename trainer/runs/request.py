@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.config.compose import compose, run_keys, sweep_settings
 from trainer.config.overrides import escape
@@ -13,6 +13,9 @@ from trainer.config.yaml_files import read_values
 from trainer.errors import CheckpointError, ConfigError, TrainerError
 from trainer.runs.folder import RunFolder
 from trainer.utils.files import user_path
+
+if TYPE_CHECKING:
+    from trainer.checkpoint.format import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,10 @@ def saved_config(run: Path) -> dict[str, Any]:
             return values
     from trainer.checkpoint.locate import find_checkpoint
 
-    checkpoint = find_checkpoint(run, "last")
+    return config_of_checkpoint(find_checkpoint(run, "last"))
+
+
+def config_of_checkpoint(checkpoint: "Checkpoint") -> dict[str, Any]:
     if "run" not in checkpoint.parts:
         raise CheckpointError(
             f"{checkpoint.path} was saved by a loop of your own and has no config. "

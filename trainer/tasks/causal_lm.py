@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from trainer.config.roles import Role
 from trainer.data.rows import Column, Row
 from trainer.errors import ConfigError
-from trainer.task import Sampling
+from trainer.task import AnsweredPrompt, Sampling
 from trainer.tasks.pretrained import PretrainedTask
 
 if TYPE_CHECKING:
@@ -66,6 +66,11 @@ class CausalLM(PretrainedTask):
         from trainer.tasks.hf.generation import generate
 
         return generate(model, self.preprocessor, rows, sampling)
+
+    def _answer_validation_row(self, model: Any, row: Any) -> AnsweredPrompt:
+        from trainer.tasks.hf.generation import answer_row
+
+        return answer_row(model, self.preprocessor, row)
 
 
 TASK = CausalLM

@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from trainer.config.roles import Role
 from trainer.errors import ConfigError
-from trainer.task import Sampling, Task
+from trainer.task import AnsweredPrompt, Sampling, Task
 from trainer.utils.validation import Count, Fraction, NotNegative, Rule
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from trainer.tasks.characters.model import Transformer
+
+CHARACTERS_PER_SAMPLE = 100
 
 # A ramp of 1 has no slope at whole distances, so a span could never start to grow.
 Ramp = Annotated[int, Rule("a whole number of at least 2", lambda value: value >= 2)]
@@ -31,15 +33,15 @@ class CharLM(Task):
         self,
         train: Annotated[str | list[str] | None, Role.PATH, Role.LABELLED_DATA] = None,
         val: Annotated[str | list[str] | None, Role.PATH, Role.LABELLED_DATA] = None,
-        val_fraction: Annotated[Fraction | None, Role.LABELLED_DATA] = None,
-        context: Count = 64,
-        layers: Count = 3,
-        heads: Count = 4,
-        width: Count = 96,
-        positions: Literal["rotary", "learned"] = "rotary",
+        val_fraction: Annotated[Fraction | None, Role.LABELLED_DATA, Role.HOLDS_OUT] = None,
+        context: Annotated[Count, Role.DEFINES_MODEL] = 64,
+        layers: Annotated[Count, Role.DEFINES_MODEL] = 3,
+        heads: Annotated[Count, Role.DEFINES_MODEL] = 4,
+        width: Annotated[Count, Role.DEFINES_MODEL] = 96,
+        positions: Annotated[Literal["rotary", "learned"], Role.DEFINES_MODEL] = "rotary",
         dropout: Annotated[Fraction, Role.TRAINING_ONLY] = 0.0,
-        adaptive_span: bool = False,
-        span_ramp: Ramp | None = None,
+        adaptive_span: Annotated[bool, Role.DEFINES_MODEL] = False,
+        span_ramp: Annotated[Ramp | None, Role.DEFINES_MODEL] = None,
         span_penalty: Annotated[NotNegative | None, Role.TRAINING_ONLY] = None,
     ) -> None:
         from trainer.tasks.characters.model import Shape
@@ -144,11 +146,22 @@ class CharLM(Task):
     # After training
 
     def predict_text(self, model: Transformer, text: str, sampling: Sampling) -> str:
-        import torch
-
         self._corpus.warn_of_unknown(text, self.vocabulary, "The prompt", "skipped")
         known = [self.vocabulary.index(each) for each in text if each in self.vocabulary]
-        ids = known or [max(0, self.vocabulary.find("\n"))]
+        return text + self._characters_after(model, known, sampling)
+
+    def _answer_validation_row(self, model: Transformer, row: Any) -> AnsweredPrompt:
+        """The first half of the row is the prompt."""
+        known = [int(index) for index in row if index >= 0]
+        text, half = "".join(self.vocabulary[index] for index in known), len(known) // 2
+        greedily = Sampling(max_new_tokens=CHARACTERS_PER_SAMPLE, temperature=0)
+        answer = self._characters_after(model, known[:half], greedily)
+        return AnsweredPrompt(text[:half], answer, text[half:])
+
+    def _characters_after(self, model: Transformer, prompt: list[int], sampling: Sampling) -> str:
+        import torch
+
+        ids = list(prompt) or [max(0, self.vocabulary.find("\n"))]
         start, device = len(ids), model.head.weight.device
         temperature = 0.8 if sampling.temperature is None else sampling.temperature
         for _ in range(sampling.max_new_tokens or 400):
@@ -158,7 +171,7 @@ class CharLM(Task):
             likeliest, choices = logits.topk(count)
             chances = ((likeliest - likeliest[0]) / max(temperature, 1e-6)).softmax(-1)
             ids.append(int(choices[torch.multinomial(chances, 1)]))
-        return text + "".join(self.vocabulary[index] for index in ids[start:])
+        return "".join(self.vocabulary[index] for index in ids[start:])
 
     def export(self, model: Transformer, folder: Path, adapter: bool) -> None:
         super().export(model, folder, adapter)

@@ -160,6 +160,14 @@ class PretrainedTask(Task):
 
     # After training
 
+    def _tie_as_in_checkpoint(self, model: Any, weights: Mapping[str, Tensor]) -> None:
+        from trainer.tasks.hf.ties import untie_where_different
+
+        untie_where_different(model, weights)
+
+    def _settings_that_cut_rows(self) -> Sequence[str]:
+        return ["max_length"] if self.preprocessor.reads_documents else []
+
     def predict_text(self, model: Any, text: str, sampling: Sampling) -> str | dict[str, Any]:
         reads_pairs = len(self.preprocessor.input_columns) == 2
         texts = text.split("\t") if reads_pairs else [text]

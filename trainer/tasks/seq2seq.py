@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from trainer.config.roles import Role
 from trainer.data.rows import Column, Row
-from trainer.task import Sampling
+from trainer.task import AnsweredPrompt, Sampling
 from trainer.tasks.pretrained import PretrainedTask
 
 if TYPE_CHECKING:
-    from trainer.tasks.hf.generation import PromptPreprocessor
     from trainer.tasks.hf.lm_loss import TokenLoss
+    from trainer.tasks.hf.seq2seq_pairs import Seq2SeqPairs
 
 
 @dataclass(eq=False, kw_only=True)
@@ -26,13 +26,16 @@ class Seq2Seq(PretrainedTask):
     prompt: Annotated[str, Role.NAME] = "prompt"
     response: Annotated[str, Role.NAME] = "response"
     prefix: str = ""
+    source_lang: Annotated[str | None, Role.NAME] = None
+    target_lang: Annotated[str | None, Role.NAME] = None
 
     @cached_property
-    def preprocessor(self) -> PromptPreprocessor:
+    def preprocessor(self) -> Seq2SeqPairs:
         from trainer.tasks.hf.seq2seq_pairs import Seq2SeqPairs
 
         columns = [Column(self.prompt, "task.prompt"), Column(self.response, "task.response")]
-        return Seq2SeqPairs(self.model_source, self.max_length, columns, self.prefix)
+        languages = self.source_lang, self.target_lang
+        return Seq2SeqPairs(self.model_source, self.max_length, columns, self.prefix, *languages)
 
     @cached_property
     def objective(self) -> TokenLoss:
@@ -43,11 +46,22 @@ class Seq2Seq(PretrainedTask):
     def adapt_model(self, model: Any) -> None:
         self.objective.try_skipping_logits(model, self.preprocessor)
         self.preprocessor.add_stop_ids(model.generation_config)
+        if languages := self.preprocessor.languages:
+            languages.start_generation_as_trained(model, self.tokenizer)
+
+    def describe(self) -> dict[str, str]:
+        languages = self.preprocessor.languages
+        return super().describe() | ({"languages": languages.describe()} if languages else {})
 
     def predict_rows(self, model: Any, rows: list[Row], sampling: Sampling) -> list[dict[str, Any]]:
         from trainer.tasks.hf.generation import generate
 
         return generate(model, self.preprocessor, rows, sampling)
+
+    def _answer_validation_row(self, model: Any, row: Any) -> AnsweredPrompt:
+        from trainer.tasks.hf.generation import answer_row
+
+        return answer_row(model, self.preprocessor, row)
 
 
 TASK = Seq2Seq

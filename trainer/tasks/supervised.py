@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+from trainer.config.roles import Role
 from trainer.errors import ConfigError, DataError
 from trainer.task import Task
 from trainer.utils.validation import Fraction
@@ -22,11 +23,11 @@ class Supervised(Task):
 
     def __init__(
         self,
-        model: Callable[[], nn.Module],
+        model: Annotated[Callable[[], Any], Role.DEFINES_MODEL],
         train: Callable[[], Any],
         loss: Callable[[Any, Any], Tensor],
         val: Callable[[], Any] | None = None,
-        val_fraction: Fraction | None = None,
+        val_fraction: Annotated[Fraction | None, Role.HOLDS_OUT] = None,
         seed: int = 0,
     ) -> None:
         from torch import nn

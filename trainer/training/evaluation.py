@@ -81,7 +81,7 @@ class Evaluator:
         scored: list[_Scored] = []
         with (
             torch.no_grad(),
-            _in_eval_mode(self.engine.model),
+            in_eval_mode(self.engine.model),
             self.engine.evaluating(),
             self.loader.load(enumerate(batches)) as loaded,
             progress("Evaluating", len(rows)) as advance,
@@ -149,7 +149,7 @@ def _readable_dtype(tensor: Tensor) -> torch.dtype:
 
 
 @contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

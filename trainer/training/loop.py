@@ -10,6 +10,7 @@ from trainer.callback import Run
 from trainer.errors import TrainerError, TrainingFailed
 from trainer.loggers.base import Logger
 from trainer.training.records import Recorder
+from trainer.training.samples import write_samples
 from trainer.training.saving import Saver, weights_are_finite
 from trainer.training.state import Training
 from trainer.training.step import StepResult, Steps
@@ -112,6 +113,7 @@ class Loop:
         assert training.evaluator and monitor
         with training.ema.in_place_of_weights() if training.ema else nullcontext():
             metrics = training.evaluator(interrupted=self._sync_stop_flags)
+            samples = {} if metrics is None else write_samples(training)
         if metrics is None:
             return  # It was interrupted, and is still due after a resume.
         progress.evaluated_step, self._unsaved = progress.step, True
@@ -127,6 +129,8 @@ class Loop:
             progress.evaluations_without_gain += 1
         with self.recorder.evaluation_record(metrics):
             self._call_back("on_evaluate", metrics)
+        for name, text in samples.items():
+            self.recorder.write_text(name, text)
         self._sync_stop_flags()
         self._save_due |= is_best
         self.write_summary()

@@ -70,6 +70,10 @@ class Recorder:
             logged, window.logged = window.logged, for_training
             self._write({**metrics, **logged})
 
+    def write_text(self, name: str, text: str) -> None:
+        for logger in self.loggers:
+            logger.log_text(self.progress.step, name, text)
+
     def flush(self) -> None:
         for logger in self.loggers:
             logger.flush()

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint.locate import find_checkpoint
+from trainer.checkpoint.locate import find_weights
 from trainer.checkpoint.weights import final_weights
 from trainer.errors import CheckpointError
 from trainer.task import Task
@@ -23,12 +24,12 @@ def load_exactly(task: Task, model: nn.Module, weights: Mapping[str, Tensor], ad
     if faults:
         more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
         raise CheckpointError(f"The checkpoint is of another model: {faults[0]}{more}. {advice}")
-    model.load_state_dict(weights, strict=False)
+    _load_and_verify(model, weights, advice)
 
 
 def start_from(run: str, task: Task, model: nn.Module) -> None:
     """`init_from`: takes the weights that fit, and names those that do not."""
-    checkpoint = find_checkpoint(run, None)
+    checkpoint = find_weights(run, None)
     assets = checkpoint.read("assets") if "assets" in checkpoint.parts else {}
     weights = task.inherit(model, final_weights(checkpoint), assets)
     own = model.state_dict()
@@ -41,13 +42,51 @@ def start_from(run: str, task: Task, model: nn.Module) -> None:
             f"No tensor of {checkpoint.path} fits this model, by name and shape. "
             "Use the model settings of that run's config.yaml, or remove init_from."
         )
-    model.load_state_dict(fitting, strict=False)
+    advice = (
+        "Use the model settings of that run's config.yaml. For a Hugging Face model, you can also "
+        "export that run, and give the folder as task.model."
+    )
+    _load_and_verify(model, fitting, advice)
     log.info("Starting from %d tensors of %s.", len(fitting), checkpoint.path)
     fresh = [name for name in task.weights_to_save(model) if name not in fitting]
     unused = [name for name in weights if name not in own]
     for names, fate in ((fresh, "start afresh"), (unused, "of that run are not used")):
         if names:
             log.warning("init_from: %d tensors %s: %s", len(names), fate, first_few(names, 4))
+
+
+def _load_and_verify(model: nn.Module, weights: Mapping[str, Tensor], advice: str) -> None:
+    """Loading can lose a tensor without an error: of two that the model ties, the later wins."""
+    model.load_state_dict(weights, strict=False)
+    loaded = model.state_dict(keep_vars=True)
+    tensors = {name: saved for name, saved in weights.items() if isinstance(saved, Tensor)}
+    for name, saved in tensors.items():
+        own = loaded.get(name)
+        # A task may save entries of its own, which are not the model's to hold.
+        if own is None or _holds(own, saved):
+            continue
+        others = [other for other in tensors if other != name and loaded.get(other) is own]
+        fault = f"{name} was changed by loading it"
+        if others:
+            fault = f"{name} and {others[-1]} differ there, and are one tied tensor here"
+        raise CheckpointError(f"The checkpoint is of another model: {fault}. {advice}")
+    if rounded := [name for name in tensors if name in loaded and _rounds(loaded[name], tensors[name])]:
+        log.warning(
+            "The model holds %s in lower precision than the checkpoint.", first_few(rounded, 3)
+        )
+
+
+def _holds(own: Tensor, saved: Tensor) -> bool:
+    # Under FSDP, each rank compares its own shard.
+    own, saved = (getattr(each, "to_local", each.detach)().to_dense() for each in (own, saved))
+    saved = saved.to(own.device, own.dtype)
+    if own.shape != saved.shape:
+        return False
+    return torch.equal(own, saved) or bool(((own == saved) | (own.isnan() & saved.isnan())).all())
+
+
+def _rounds(own: Tensor, saved: Tensor) -> bool:
+    return saved.is_floating_point() and own.element_size() < saved.element_size()
 
 
 def _reshaped(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> list[str]:

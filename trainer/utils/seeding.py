@@ -1,6 +1,8 @@
 """Randomness is derived, not carried: each piece of work gets a seed from what it is."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -21,3 +23,16 @@ def seed_everything(seed: int, device: torch.device | None = None) -> None:
     if device is not None and device.type != "cpu":
         seeder = torch.cuda.manual_seed_all if device.type == "cuda" else torch.mps.manual_seed
         seeder(seed)
+
+
+@contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """Afterwards, the generators that `seed_everything` seeds are where they were before."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

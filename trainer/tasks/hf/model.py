@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.tasks.hf.lora import Lora
 from trainer.tasks.hf.source import ModelSource, quiet
+from trainer.tasks.hf.ties import save_with_true_ties
 
 
 @dataclass(eq=False)
@@ -162,7 +163,7 @@ class ModelLoader:
                 model.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # It is peft's blank model card.
             else:
-                (model.merge_and_unload() if self.lora else model).save_pretrained(folder)
+                save_with_true_ties(model.merge_and_unload() if self.lora else model, folder)
             self.source.tokenizer.save_pretrained(folder)
 
 

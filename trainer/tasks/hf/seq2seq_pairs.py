@@ -1,7 +1,7 @@
 """Tokens for an encoder-decoder model: a prompt for the encoder, a response for the decoder."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from trainer.data.rows import Row
 from trainer.errors import ConfigError
 from trainer.tasks.hf.generation import PromptPreprocessor
+from trainer.tasks.hf.languages import Languages
 from trainer.tasks.hf.preprocessor import TrainingFacts
 from trainer.tasks.hf.tokens import IGNORED, TokenRow, Tokens, model_inputs, pad, report_truncation
 
@@ -16,6 +17,9 @@ from trainer.tasks.hf.tokens import IGNORED, TokenRow, Tokens, model_inputs, pad
 @dataclass(eq=False)
 class Seq2SeqPairs(PromptPreprocessor):
     prefix: str
+    source_lang: str | None = None
+    target_lang: str | None = None
+    languages: Languages | None = field(default=None, init=False)  # `check_model` sets them.
 
     def check_model(self) -> None:
         if not self.source.config.is_encoder_decoder:
@@ -24,6 +28,8 @@ class Seq2SeqPairs(PromptPreprocessor):
                 "google-t5/t5-small, or use task=causal_lm with the same columns."
             )
         super().check_model()
+        if self.languages is None:
+            self.languages = Languages.choose(self.source, self.source_lang, self.target_lang)
 
     def cache_key(self, training: TrainingFacts) -> Any:
         return self.prefix

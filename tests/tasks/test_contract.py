@@ -1,0 +1,73 @@
+"""Every shipped task over every architecture: the model that comes back is the one that trained.
+
+By default each architecture gets some of the combinations. ALL_COMBINATIONS=1 runs all of them.
+"""
+
+import json
+import os
+from itertools import product
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import trainer
+from tests.architectures import ARCHITECTURES, TABLES, names, tiny_architecture
+from tests.contract import SHORT_RUN, TASKS, check_contract
+from tests.release.answers import evaluation, printed
+from trainer.checkpoint import load_weights
+from trainer.registry import SHIPPED_TASKS
+
+# A rate at which two steps move the loss by far more than the tolerance.
+FULL, LORA = ("optim.lr=0.01",), ("optim.lr=0.01", "task.lora=2")
+WITHOUT_A_PRETRAINED_MODEL = {
+    "char_lm": ["task.width=16", "task.layers=1", "task.context=8", "task.dropout=0.1"],
+    "supervised": [
+        "task.model={_target_:torch.nn.Linear,in_features:4,out_features:3}",
+        "task.train={_target_:tests.tasks.test_contract.points}",
+    ],
+}
+
+
+def points():
+    return [(torch.randn(4), number % 3) for number in range(30)]
+
+
+def cases():
+    everything = bool(os.environ.get("ALL_COMBINATIONS"))
+    for number, name in enumerate(name for name, each in ARCHITECTURES.items() if each.classifies):
+        for lora in (False, True):
+            if everything or name in names("encoder") or lora == number % 2:
+                yield "classify", name, "tied", lora
+    for task, family in (("causal_lm", "decoder"), ("seq2seq", "encoder_decoder")):
+        for number, name in enumerate(names(family)):
+            for (turn, tables), lora in product(enumerate(TABLES), (False, True)):
+                if everything or lora == (number + turn) % 2:
+                    yield task, name, tables, lora
+
+
+def test_every_shipped_task_is_in_the_suite():
+    assert {*TASKS, *WITHOUT_A_PRETRAINED_MODEL} == set(SHIPPED_TASKS)
+
+
+@pytest.mark.parametrize(("task", "name", "tables", "lora"), list(cases()))
+def test_resume_eval_export_and_predict_agree(tmp_path, task, name, tables, lora):
+    model = tiny_architecture(tmp_path / "base", name, tables)
+    check_contract(task, model, tmp_path, *(LORA if lora else FULL))
+    if task != "classify":
+        config = json.loads((tmp_path / "export/config.json").read_text())
+        assert config.get("tie_word_embeddings", True) == (tables == "tied")
+
+
+@pytest.mark.parametrize("task", WITHOUT_A_PRETRAINED_MODEL)
+def test_a_model_of_the_trainers_own_comes_back(tmp_path, task):
+    run, words = tmp_path / "run", WITHOUT_A_PRETRAINED_MODEL[task]
+    if task == "char_lm":
+        (tmp_path / "a.txt").write_text("one two three four\n" * 20)
+        words = [*words, f"task.train={tmp_path / 'a.txt'}"]
+    summary = trainer.run([f"task={task}", *words, *SHORT_RUN, f"run_dir={run}"])
+    trainer.run([f"resume={run}/checkpoints/step-00000001", f"run_dir={tmp_path / 'resumed'}"])
+    printed("export", run, tmp_path / "export")
+    for found in (load_weights(tmp_path / "resumed"), load_file(tmp_path / "export/model.safetensors")):
+        torch.testing.assert_close(found, load_weights(run), atol=0, rtol=0)
+    assert evaluation(run)["val/loss"] == summary.metrics["val/loss"]

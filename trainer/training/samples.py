@@ -1,0 +1,62 @@
+"""`eval.samples`: what the model writes for the first validation prompts."""
+
+import textwrap
+from collections.abc import Iterator
+
+import torch
+
+from trainer.config.schema import Config
+from trainer.data.loader import read_rows
+from trainer.errors import ConfigError
+from trainer.task import AnsweredPrompt, Task
+from trainer.training.evaluation import in_eval_mode
+from trainer.training.state import Training
+from trainer.utils.formatting import visible
+from trainer.utils.seeding import generators_kept
+
+LONGEST_SHOWN = 500  # Of a prompt, or of the answer in the data, this many characters are shown.
+
+
+def check_samples(config: Config, task: Task) -> None:
+    if not config.eval.samples:
+        return
+    if type(task)._answer_validation_row is Task._answer_validation_row:
+        raise ConfigError(
+            f"eval.samples has no effect, as {type(task).__name__} writes no text. It is for "
+            "causal_lm, seq2seq and char_lm. Remove it."
+        )
+    if config.parallel.name == "fsdp":
+        raise ConfigError(
+            "eval.samples needs the whole model in one process, and FSDP holds only shards. "
+            "Remove it and use `trainer predict` on the live run, or use parallel=ddp."
+        )
+
+
+def write_samples(training: Training) -> dict[str, str]:
+    """The text of each sample by its name, on rank 0. The run goes on as it would without them."""
+    assert training.evaluator
+    loader = training.evaluator.loader
+    count = min(training.config.eval.samples, len(loader))
+    if not count or not training.world.is_main:
+        return {}
+    with (
+        generators_kept(training.world.device),
+        torch.no_grad(),
+        in_eval_mode(training.model),
+        training.precision.autocast(),
+    ):
+        rows = read_rows(loader.dataset, list(range(count)))
+        samples = [training.task._answer_validation_row(training.model, row) for row in rows]
+    return {f"samples/{n}": "\n".join(_lines(each)) for n, each in enumerate(samples, start=1)}
+
+
+def _lines(sample: AnsweredPrompt) -> Iterator[str]:
+    prompt, expected = sample.prompt, sample.expected
+    if len(prompt) > LONGEST_SHOWN:
+        prompt = "..." + prompt[-LONGEST_SHOWN:]
+    if len(expected) > LONGEST_SHOWN:
+        expected = expected[:LONGEST_SHOWN] + "..."
+    margin = " " * len("expected  ")
+    for title, text in {"prompt": prompt, "answer": sample.answer, "expected": expected}.items():
+        indented = textwrap.indent(visible(text), margin, lambda line: True)
+        yield title + indented[len(title) :]
