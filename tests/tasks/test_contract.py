@@ -68,6 +68,9 @@ def test_a_model_of_the_trainers_own_comes_back(tmp_path, task):
     summary = trainer.run([f"task={task}", *words, *SHORT_RUN, f"run_dir={run}"])
     trainer.run([f"resume={run}/checkpoints/step-00000001", f"run_dir={tmp_path / 'resumed'}"])
     printed("export", run, tmp_path / "export")
-    for found in (load_weights(tmp_path / "resumed"), load_file(tmp_path / "export/model.safetensors")):
+    for found in (
+        load_weights(tmp_path / "resumed"),
+        load_file(tmp_path / "export/model.safetensors"),
+    ):
         torch.testing.assert_close(found, load_weights(run), atol=0, rtol=0)
     assert evaluation(run)["val/loss"] == summary.metrics["val/loss"]

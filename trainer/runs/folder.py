@@ -18,7 +18,15 @@ from trainer.loggers.history import HISTORY, TEXTS, read_history
 from trainer.utils.files import staged_write, writing_to
 from trainer.utils.formatting import json_safe
 
-OWN_NAMES = ("config.yaml", "summary.json", HISTORY, TEXTS, "train.log", "tensorboard", "checkpoints")
+OWN_NAMES = (
+    "config.yaml",
+    "summary.json",
+    HISTORY,
+    TEXTS,
+    "train.log",
+    "tensorboard",
+    "checkpoints",
+)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ def _load_and_verify(model: nn.Module, weights: Mapping[str, Tensor], advice: st
         if others:
             fault = f"{name} and {others[-1]} differ there, and are one tied tensor here"
         raise CheckpointError(f"The checkpoint is of another model: {fault}. {advice}")
-    if rounded := [name for name in tensors if name in loaded and _rounds(loaded[name], tensors[name])]:
+    if rounded := [
+        name for name in tensors if name in loaded and _rounds(loaded[name], tensors[name])
+    ]:
         log.warning(
             "The model holds %s in lower precision than the checkpoint.", first_few(rounded, 3)
         )
