@@ -17,8 +17,8 @@ from trainer.utils.console import console
 MODELS = [
     "classify:sentence-transformers/all-MiniLM-L6-v2",
     "classify:distilbert/distilbert-base-uncased",
-    "classify:FacebookAI/roberta-base",
-    "classify:sentence-transformers/all-mpnet-base-v2",
+    "classify:cross-encoder/ms-marco-MiniLM-L6-v2",
+    "classify:intfloat/e5-small-v2",
     "causal_lm:distilbert/distilgpt2",
     "causal_lm:HuggingFaceTB/SmolLM2-135M-Instruct",
     "seq2seq:google-t5/t5-small",

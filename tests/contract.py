@@ -77,7 +77,7 @@ TASKS = {
 
 
 def check_contract(task, model, folder, *words):
-    """Trains two steps and checks all that comes of them. Returns the loss, as each one gives it."""
+    """Trains two steps and checks all that comes of them. Returns the loss as each gives it."""
     contract, run, resumed = TASKS[task], folder / "run", folder / "resumed"
     val = contract.rows(4, seed=1)
     val_file = write_jsonl(folder / "val.jsonl", val)

@@ -42,7 +42,8 @@ def cases():
     for task, family in (("causal_lm", "decoder"), ("seq2seq", "encoder_decoder")):
         for number, name in enumerate(names(family)):
             for (turn, tables), lora in product(enumerate(TABLES), (False, True)):
-                if everything or lora == (number + turn) % 2:
+                has_its_turn = family == "encoder_decoder" or turn != number % 3
+                if everything or (has_its_turn and lora == (number + turn) % 2):
                     yield task, name, tables, lora
 
 

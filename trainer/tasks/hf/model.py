@@ -163,7 +163,10 @@ class ModelLoader:
                 model.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # It is peft's blank model card.
             else:
-                save_with_true_ties(model.merge_and_unload() if self.lora else model, folder)
+                whole = model.merge_and_unload() if self.lora else model
+                # transformers leaves out Marian's position tables, though it lets them train.
+                whole._keys_to_ignore_on_save = set()
+                save_with_true_ties(whole, folder)
             self.source.tokenizer.save_pretrained(folder)
 
 
