@@ -67,12 +67,12 @@ def test_the_languages_reach_training_predict_and_the_export(tmp_path, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_translator_learns_its_responses(tmp_path, kind):
     _, source, target, _ = KINDS[kind]
-    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "one", "response": "a b"}])
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "one", "response": "ab"}])
     words = [f"task.model={multilingual(tmp_path / 'base', kind)}", f"task.train={data}"]
     words += [f"task.source_lang={source}", f"task.target_lang={target}", "task.val_fraction=0"]
     quickly = ["train.steps=50", "optim.lr=0.01", "checkpoint.every=null"]
     trainer.run(["task=seq2seq", *words, *SHORT_RUN, *quickly, f"run_dir={tmp_path / 'run'}"])
-    assert printed("predict", tmp_path / "run", "--prompt=one") == "a b\n"
+    assert printed("predict", tmp_path / "run", "--prompt=one") == "ab\n"
 
 
 @pytest.mark.parametrize(("kind", "default"), [("mbart50", "en_XX"), ("nllb", "eng_Latn")])

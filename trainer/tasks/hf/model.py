@@ -1,5 +1,6 @@
 """Loads the model that trains, with optional LoRA, and says what checkpoints keep of it."""
 
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -158,7 +159,8 @@ class ModelLoader:
     def export(self, model: Any, folder: Path, adapter: bool) -> None:
         if adapter and not self.lora:
             raise ConfigError("--adapter needs a run that was trained with task.lora.")
-        with quiet():
+        with quiet(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
             if adapter:
                 model.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # It is peft's blank model card.
