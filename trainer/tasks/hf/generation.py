@@ -112,7 +112,7 @@ def _batches(model: Any, prompts: list[list[int]], new_tokens: int) -> Iterator[
 
 
 def _ignores_padding(model: Any) -> bool:
-    reading = dict(READING_ENCODER_TOKENS)
+    reading: dict[str, int | None] = dict(READING_ENCODER_TOKENS)
     if not model.config.is_encoder_decoder:
         reading |= READING_DECODER_TOKENS
         bare = model.get_base_model() if hasattr(model, "get_base_model") else model
