@@ -77,6 +77,7 @@ class Eval:
     monitor: str | None
     mode: Literal["min", "max"] | None
     batch_size: Annotated[Count | None, Role.READ_BY_EVAL]
+    samples: Annotated[Whole, Role.EXECUTION, OlderRuns(0)]
 
     def __post_init__(self) -> None:
         if self.patience and self.every is None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.task import Task
+from trainer.utils.seeding import generators_kept
 
 # Anything larger is taken to be data or weights, which a pass only reads. Buffers are always kept.
 LARGEST_COPIED = 1 << 16  # elements
@@ -21,10 +22,7 @@ LARGEST_COPIED = 1 << 16  # elements
 @contextmanager
 def leaving_no_trace(task: Task, model: nn.Module, dataset: Any) -> Iterator[None]:
     """Puts back their attributes, the task's state, the buffers and the generators."""
-    devices = {each.device.index for each in model.parameters() if each.is_cuda}
-    with ExitStack() as undo, torch.random.fork_rng(list(devices)):
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
+    with ExitStack() as undo, generators_kept(next(model.parameters()).device):
         seen: set[int] = set()
         for buffer in model.buffers():
             seen.add(id(buffer))

@@ -1,6 +1,8 @@
 """Randomness is derived, not carried: each piece of work gets a seed from what it is."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -31,3 +33,16 @@ def generator_states(device: torch.device | None = None) -> tuple[object, ...]:
         on_device = [torch.get_device_module(device).get_rng_state(device)]
     states = [each.numpy().tobytes() for each in (torch.get_rng_state(), *on_device)]
     return random.getstate(), np.asarray(words).tobytes(), *numpy_rest, *states
+
+
+@contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """Afterwards, the generators that `seed_everything` seeds are where they were before."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,5 +1,6 @@
 """Loads the model that trains, with optional LoRA, and says what checkpoints keep of it."""
 
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.tasks.hf.lora import Lora
 from trainer.tasks.hf.source import ModelSource, quiet
+from trainer.tasks.hf.ties import save_with_true_ties
 
 
 @dataclass(eq=False)
@@ -157,12 +159,16 @@ class ModelLoader:
     def export(self, model: Any, folder: Path, adapter: bool) -> None:
         if adapter and not self.lora:
             raise ConfigError("--adapter needs a run that was trained with task.lora.")
-        with quiet():
+        with quiet(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
             if adapter:
                 model.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # It is peft's blank model card.
             else:
-                (model.merge_and_unload() if self.lora else model).save_pretrained(folder)
+                whole = model.merge_and_unload() if self.lora else model
+                # transformers leaves out Marian's position tables, though it lets them train.
+                whole._keys_to_ignore_on_save = set()
+                save_with_true_ties(whole, folder)
             self.source.tokenizer.save_pretrained(folder)
 
 
