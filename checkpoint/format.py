@@ -96,7 +96,7 @@ class Checkpoint:
 
     def libraries(self) -> dict[str, str]:
         """The versions that it was saved with."""
-        return dict(_read_manifest(self.path)["libraries"])
+        return dict(read_manifest(self.path)["libraries"])
 
     def read(self, part: str, place: Callable[[str, Tensor], Tensor] | None = None) -> Any:
         """One part, with whole tensors on the CPU.
