@@ -124,6 +124,17 @@ class Task(ABC):
         """Adapts another run's weights for `init_from`, for example to a new vocabulary."""
         return weights
 
+    def _before_resuming(self, checkpoint: Any) -> None:  # noqa: B027
+        """Sees the checkpoint that a run continues from, before any data is read."""
+
+    def _why_training_data_differs(self) -> str:
+        """A sentence for the refusal of a resume whose fingerprint has changed."""
+        return ""
+
+    def _rows_for_show(self, dataset: Any) -> Any:
+        """A `RowViewer` of the training rows. By default, `trainer show` prints their values."""
+        return None
+
     # After training
 
     def predict_text(self, model: Any, text: str, sampling: Sampling) -> str | dict[str, Any]:

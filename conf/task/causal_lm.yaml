@@ -7,8 +7,12 @@ task:
   val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
   text: null           # a column of documents to pack into blocks: text unless set. Or...
   prompt: null         # ...two columns, of which only the response is trained on, or...
-  response: null
+  response: null       #    (prompt may also be a list of columns)
   messages: null       # ...a column of conversations for the chat template of the model
+  as_chat: false       # true puts prompt and response through the chat template
+  chat_template: null  # a .jinja file, or a model to take it from; the model's own unless set
+  tools: null          # a chat file's column of tools: tools unless set, if it is there
+  system: null         # a chat file's column of system text: system unless set, if it is there
   separator: null      # between prompt and response: a line break unless set
   columns: null        # the column names of a file without a header
   max_length: null     # in tokens; 1024 unless set, or the limit of the model if lower

@@ -16,9 +16,14 @@ PRETRAINED = FILES | {
     Role.TRAINING_ONLY: "lora_dropout gradient_checkpointing",
 }
 LABELLED = {Role.NAME: "columns text label", Role.LABELLED_DATA: "train val val_fraction label"}
+CHAT = {
+    Role.NAME: "columns text prompt response messages tools system",
+    Role.PATH: "model train val chat_template",
+    Role.TRAINING_ONLY: "lora_dropout gradient_checkpointing as_chat chat_template",
+}
 DECLARED = {
     "classify": PRETRAINED | LABELLED,
-    "causal_lm": PRETRAINED | {Role.NAME: "columns text prompt response messages"},
+    "causal_lm": PRETRAINED | CHAT,
     "seq2seq": PRETRAINED | {Role.NAME: "columns prompt response"},
     "char_lm": FILES | {Role.TRAINING_ONLY: "dropout span_penalty"},
     "supervised": {},

@@ -60,6 +60,11 @@ def _dispatch(given: Namespace, started: float) -> int:
             from trainer.cli.plan import plan
 
             plan(request, given.plot, given.json)
+        case "show":
+            request = _read_request(given)
+            from trainer.cli.show_rows import show_rows
+
+            show_rows(request, given.rows, given.step, given.json)
         case "find-lr":
             request = _read_request(given)
             from trainer.cli.find_lr import find_lr

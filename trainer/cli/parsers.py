@@ -93,6 +93,11 @@ def parse(argv: Sequence[str]) -> Namespace:
         parser.error("--package goes with --cfg")
     if name == "find-lr":
         given.rates = _rates_to_try(parser, given)
+    if name == "show":
+        if given.rows is not None and given.step is not None:
+            parser.error("give either --rows N or --step S")
+        given.rows = coerce(3 if given.rows is None else given.rows, Count, "--rows")
+        given.step = coerce(given.step, Count | None, "--step")
     if name == "predict":
         if (given.prompt is None) == (given.input is None):
             parser.error("give either --prompt TEXT or --input FILE")
@@ -144,6 +149,13 @@ def _plan(parser: CommandParser) -> None:
     parser.add_overrides("sched=cosine_warmup, or resume=RUN with a change")
     parser.add_plot("the lr curve")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _show(parser: CommandParser) -> None:
+    parser.add_overrides("those of the run that you mean to train, or resume=RUN")
+    parser.add_argument("--rows", type=float, metavar="N", help="the first N rows (default 3)")
+    parser.add_argument("--step", type=float, metavar="S", help="the rows of this step")
+    parser.add_argument("--json", action="store_true", help="print a JSON line for each sequence")
 
 
 def _find_lr(parser: CommandParser) -> None:
@@ -226,6 +238,7 @@ def _groups_help() -> str:
 COMMANDS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
     "list": ("show every optimizer, scheduler and task, with its arguments", _list),
     "plan": ("show what a run would do, without training", _plan),
+    "show": ("print training rows as the model gets them", _show),
     "find-lr": ("try a range of learning rates, and suggest one", _find_lr),
     "compare": ("rank runs, with the settings that differ", _compare),
     "eval": ("print a run's metrics as JSON", _eval),

@@ -18,6 +18,10 @@ class MissingColumn(DataError):
     """A file lacks a column that the task reads."""
 
 
+class TooFewRows(DataError):
+    """The training data cannot spare a row for validation."""
+
+
 class RowSource(NamedTuple):
     """The file, sheet or data set that rows come from, and what their numbers count."""
 
@@ -35,6 +39,7 @@ class Row(NamedTuple):
     values: list[Any]  # These belong to the columns that were asked for, in that order.
     cells: dict[str, Any]  # It has every column, under the file's own names.
     continues: bool = False  # The row is a piece of a long document, with more to come.
+    spans_lines: bool = False  # Each line break in its text is one in the file.
 
     @property
     def place(self) -> str:
@@ -53,6 +58,7 @@ class ColumnRequest:
     columns: Sequence[Column]
     header: Sequence[str] | None = None  # It names the columns of files that have no header.
     other_columns: bool = False  # It asks for every column in `Row.cells`.
+    all_cells: bool = False  # It asks for the same, for a file that is not to be answered.
     documents: bool = False  # It reads a plain text file as one document, not as a row per line.
     notes: list[str] = field(default_factory=list)
 

@@ -44,7 +44,7 @@ def build(recipes: Recipes, world: World, reached: Progress | None = None) -> Tr
     if train is None:
         raise DataError('The task has no training data: its dataset("train") gave None.')
     sampler = Sampler(len(train), config.train.batch_size, config.seed)
-    total_steps = _total_steps(config, sampler, reached or Progress())
+    total_steps = total_steps_of(config, sampler, reached or Progress())
     content = _content(task, train, val)
     identity = {"optimizer": recipes.optimizer.entry.name, "content": content}
     # A task's settings may name other paths on each node. Its content is what has to agree.
@@ -125,7 +125,7 @@ def calibrate(training: Training) -> None:
         training.optimizer.calibrate(training.model, gradients)
 
 
-def _total_steps(config: Config, sampler: Sampler, reached: Progress) -> int:
+def total_steps_of(config: Config, sampler: Sampler, reached: Progress) -> int:
     if config.train.steps:
         return config.train.steps
     assert config.train.epochs

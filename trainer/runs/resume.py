@@ -29,8 +29,9 @@ def resume(recipes: Recipes, world: World, checkpoint: Checkpoint) -> Training:
     saved, old_schedule = checkpoint.read("run"), checkpoint.read("schedule")
     changes = Changes.between(saved["config"], recipes.config)
     _check_settings(recipes, saved, changes)
+    recipes.task._before_resuming(checkpoint)
     training = build(recipes, world, Progress.restored(checkpoint.read("progress")))
-    new_validation = _check_content(saved["identity"]["content"], training.identity["content"])
+    new_validation = _check_content(saved["identity"]["content"], training)
     _check_length(training, old_schedule["total_steps"], changes)
 
     same_metric = not new_validation and saved["monitor"] == training.monitored
@@ -99,12 +100,14 @@ def _state_carries_over(old_config: Mapping[str, Any], recipe: OptimizerRecipe) 
     return True
 
 
-def _check_content(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
+def _check_content(old: Mapping[str, str], training: Training) -> bool:
     """Refuses other data or another model. Returns whether the validation data is new."""
+    new = training.identity["content"]
     for what in {**old, **new}:
         if old.get(what) != new.get(what) and what != VALIDATION_DATA:
             both = what == "training data" and old.get(VALIDATION_DATA) != new.get(VALIDATION_DATA)
-            why = " Rows that were held out cannot join it." if both else ""
+            why = training.task._why_training_data_differs() if what == "training data" else ""
+            why += " Rows that were held out cannot join it." if both else ""
             raise ConfigError(
                 f"The {what} is not what this run was trained with.{why} {START_ANEW}"
             )

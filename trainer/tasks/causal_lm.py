@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
-from trainer.config.roles import Role
+from trainer.config.roles import OlderRuns, Role
 from trainer.data.rows import Column, Row
 from trainer.errors import ConfigError
 from trainer.task import Sampling
 from trainer.tasks.pretrained import PretrainedTask
 
 if TYPE_CHECKING:
-    from trainer.tasks.hf.generation import PromptPreprocessor
+    from trainer.tasks.hf.causal_text import CausalPreprocessor
     from trainer.tasks.hf.lm_loss import TokenLoss
 
 
@@ -25,32 +25,66 @@ class CausalLM(PretrainedTask):
     model_kind = "CausalLM"
 
     text: Annotated[str | None, Role.NAME] = None
-    prompt: Annotated[str | None, Role.NAME] = None
+    prompt: Annotated[str | list[str] | None, Role.NAME] = None
     response: Annotated[str | None, Role.NAME] = None
     separator: str | None = None
     messages: Annotated[str | None, Role.NAME] = None
+    as_chat: Annotated[bool, Role.TRAINING_ONLY, OlderRuns(False)] = False
+    chat_template: Annotated[str | None, Role.PATH, Role.TRAINING_ONLY] = None
+    tools: Annotated[str | None, Role.NAME] = None
+    system: Annotated[str | None, Role.NAME] = None
 
     @cached_property
-    def preprocessor(self) -> PromptPreprocessor:
+    def preprocessor(self) -> CausalPreprocessor:
         from trainer.tasks.hf.causal_text import PackedText, PromptResponse
-        from trainer.tasks.hf.chat import Conversations
+        from trainer.tasks.hf.chat.conversations import Conversations
+        from trainer.tasks.hf.columns import chat_column, prompt_columns
 
-        named = {key: getattr(self, key) for key in ("text", "prompt", "response", "messages")}
-        given = {key: name for key, name in named.items() if name is not None} or {"text": "text"}
-        if list(given) not in (["text"], ["prompt", "response"], ["messages"]):
+        self._check_form()
+        source, limit = self.model_source, self.max_length
+        if self.prompt is not None and self.response is not None:
+            prompt, more = prompt_columns(self.prompt)
+            columns = [prompt, Column(self.response, "task.response")]
+        elif self.messages is not None:
+            columns, more = [Column(self.messages, "task.messages")], []
+        else:
+            name = "text" if self.text is None else self.text
+            return PackedText(source, limit, [Column(name, "task.text")])
+        if self.messages is None and not self.as_chat:
+            # A line break is hard to type in an override.
+            separator = "\n" if self.separator is None else self.separator.replace("\\n", "\n")
+            return PromptResponse(source, limit, columns, separator, more_prompt_columns=more)
+        taken = [column.name for column in columns] + [column.name for column in more]
+        return Conversations(
+            source,
+            limit,
+            columns,
+            more_prompt_columns=more,
+            template_name=self.chat_template,
+            tools=chat_column("tools", self.tools, taken),
+            system=chat_column("system", self.system, taken),
+        )
+
+    def _check_form(self) -> None:
+        keys = ("text", "prompt", "response", "messages")
+        given = [key for key in keys if getattr(self, key) is not None] or ["text"]
+        if given not in (["text"], ["prompt", "response"], ["messages"]):
             raise ConfigError(
                 "Set either task.text, or task.prompt and task.response together, or "
                 f"task.messages. You set {' and '.join(f'task.{key}' for key in given)}."
             )
-        columns = [Column(name, f"task.{key}") for key, name in given.items()]
-        if "prompt" in given:
-            # A line break is hard to type in an override.
-            separator = "\n" if self.separator is None else self.separator.replace("\\n", "\n")
-            return PromptResponse(self.model_source, self.max_length, columns, separator)
-        if self.separator is not None:
-            raise ConfigError("task.separator has no effect without task.prompt and task.response.")
-        form = PackedText if "text" in given else Conversations
-        return form(self.model_source, self.max_length, columns)
+        for key, is_set in (("separator", self.separator is not None), ("as_chat", self.as_chat)):
+            if is_set and "prompt" not in given:
+                raise ConfigError(
+                    f"task.{key} has no effect without task.prompt and task.response."
+                )
+        if self.as_chat and self.separator is not None:
+            raise ConfigError("task.separator has no effect with task.as_chat. Remove one of them.")
+        for key in ("chat_template", "tools", "system"):
+            if getattr(self, key) is not None and not (self.as_chat or "messages" in given):
+                raise ConfigError(
+                    f"task.{key} has no effect without task.messages or task.as_chat=true."
+                )
 
     @cached_property
     def objective(self) -> TokenLoss:
@@ -59,6 +93,11 @@ class CausalLM(PretrainedTask):
         return CausalLoss()
 
     def adapt_model(self, model: Any) -> None:
+        from trainer.tasks.hf.unlearnt import warn_of_unlearnt_closing
+
+        trains_replies = not self.preprocessor.reads_documents
+        if self.lora and trains_replies and not (self._restored or self.splits.older_run):
+            warn_of_unlearnt_closing(model, self.preprocessor)
         self.objective.try_skipping_logits(model, self.preprocessor)
         self.preprocessor.add_stop_ids(model.generation_config)
 

@@ -73,6 +73,13 @@ class CharLM(Task):
     def weight(self, batch: tuple[Tensor, Tensor]) -> float:
         return self._corpus.count_known(batch[1])
 
+    def _rows_for_show(self, dataset: Any) -> Any:
+        from trainer.tasks.characters.text import Blocks
+        from trainer.tasks.characters.viewer import BlockViewer
+
+        is_own = isinstance(dataset, Blocks)
+        return BlockViewer(dataset, self._corpus, self.vocabulary) if is_own else None
+
     # Training
 
     def build_model(self) -> nn.Module:

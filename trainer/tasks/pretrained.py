@@ -9,24 +9,28 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from trainer.config.roles import Role
 from trainer.data.rows import Column, ColumnRequest, Row, RowSource, fold
-from trainer.errors import ConfigError
+from trainer.errors import CheckpointError, ConfigError
 from trainer.task import Sampling, Task
 from trainer.utils.validation import Count, Fraction, Positive
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from trainer.checkpoint.format import Checkpoint
+    from trainer.data.viewer import RowViewer
     from trainer.tasks.hf.loss import Loss
     from trainer.tasks.hf.preprocessor import Preprocessor
 
 SHORTEST_MAX_LENGTH = 4
 DEFAULT_VAL_FRACTION = 0.1
+# Checkpoints record this. Those that do not have version 1, which is frozen in hf/released.py.
+TOKENISATION_VERSION = 2
 
 
 @dataclass(eq=False)
@@ -65,12 +69,14 @@ class PretrainedTask(Task):
         if self.max_length is not None and self.max_length < SHORTEST_MAX_LENGTH:
             raise ConfigError(f"task.max_length must be at least {SHORTEST_MAX_LENGTH}.")
         self.model_source = source = ModelSource(self.model, self.revision)
-        _check_columns(self.preprocessor.columns, self.columns)
+        named = [Column(*each[:2]) for each in self.preprocessor.optional_columns if each.is_named]
+        _check_columns([*self.preprocessor.columns, *named], self.columns)
         lora = Lora.of(self.lora, self.lora_alpha, self.lora_dropout, self.lora_targets)
         self.model_loader = ModelLoader(source, self.model_kind, lora, self.gradient_checkpointing)
         part = DEFAULT_VAL_FRACTION if self.val_fraction is None else self.val_fraction
         self.splits = Splits(self.preprocessor, self.columns, self.train, self.val, part, self.seed)
         self._restored: dict[str, Any] = {}
+        self._resumed_source: str | None = None
 
     # What a subclass supplies. The two parts are cached properties there.
 
@@ -145,9 +151,51 @@ class PretrainedTask(Task):
         return self.model_loader.weights_to_save(super().weights_to_save(model))
 
     def assets(self) -> dict[str, Any]:
-        return self._restored or self.model_loader.assets() | {"held_out": self.splits.held_out}
+        if self._restored:
+            return self._restored
+        older_run = self.splits.older_run
+        data = {"held_out": self.splits.held_out, "source": self.splits.source_checksum()}
+        version = older_run.assets() if older_run else {"tokenisation": TOKENISATION_VERSION}
+        return self.model_loader.assets() | data | version
+
+    def _before_resuming(self, checkpoint: Checkpoint) -> None:
+        from trainer.tasks.hf.older_runs import recover_day
+
+        assets = checkpoint.read("assets")
+        self._resumed_source = assets.get("source")
+        self._tokenise_as_saved(assets)
+        if self.splits.older_run:
+            recover_day(self.splits, checkpoint)
+
+    def _tokenise_as_saved(self, assets: dict[str, Any]) -> None:
+        from trainer.tasks.hf.older_runs import OlderRun
+
+        version = assets.get("tokenisation", 1)
+        if version > TOKENISATION_VERSION:
+            raise CheckpointError("A later release made this run's tokens. Upgrade steady-trainer.")
+        if version == 1 and not self.splits.older_run:
+            older_run = OlderRun(self.preprocessor, assets)
+            vars(self)["preprocessor"] = older_run.released
+            self.splits = replace(self.splits, preprocessor=older_run.released, older_run=older_run)
+
+    def _why_training_data_differs(self) -> str:
+        if self._resumed_source is None:
+            return ""
+        if self._resumed_source != self.splits.source_checksum():
+            return " The content of its files has changed."
+        return (
+            " Its files are unchanged, but give other tokens: look for a change to the tokenizer, "
+            "the chat template, the columns, task.max_length or task.val_fraction."
+        )
+
+    def _rows_for_show(self, dataset: Any) -> RowViewer | None:
+        from trainer.tasks.hf.tokens import TokenRows
+        from trainer.tasks.hf.viewer import TokenViewer
+
+        return TokenViewer(self, dataset) if isinstance(dataset, TokenRows) else None
 
     def restore(self, assets: dict[str, Any]) -> None:
+        self._tokenise_as_saved(assets)
         self.model_loader.restore(assets)
         self.splits.restore(assets)
         self._restored = assets
@@ -175,7 +223,7 @@ class PretrainedTask(Task):
         from trainer.tasks.hf.dataset import rows_to_predict
 
         request = ColumnRequest(self.preprocessor.input_columns, self.columns, other_columns=True)
-        for rows in rows_to_predict(path, request):
+        for rows in rows_to_predict(path, request, self.preprocessor.optional_columns):
             yield from map(_with_answer, rows, self.predict_rows(model, rows, sampling))
 
     def export(self, model: Any, folder: Path, adapter: bool) -> None:

@@ -23,16 +23,20 @@ class Seq2Seq(PretrainedTask):
     per_task_key = "seq2seq"
     model_kind = "Seq2SeqLM"
 
-    prompt: Annotated[str, Role.NAME] = "prompt"
+    prompt: Annotated[str | list[str], Role.NAME] = "prompt"
     response: Annotated[str, Role.NAME] = "response"
     prefix: str = ""
 
     @cached_property
     def preprocessor(self) -> PromptPreprocessor:
+        from trainer.tasks.hf.columns import prompt_columns
         from trainer.tasks.hf.seq2seq_pairs import Seq2SeqPairs
 
-        columns = [Column(self.prompt, "task.prompt"), Column(self.response, "task.response")]
-        return Seq2SeqPairs(self.model_source, self.max_length, columns, self.prefix)
+        prompt, more = prompt_columns(self.prompt)
+        columns = [prompt, Column(self.response, "task.response")]
+        return Seq2SeqPairs(
+            self.model_source, self.max_length, columns, self.prefix, more_prompt_columns=more
+        )
 
     @cached_property
     def objective(self) -> TokenLoss:

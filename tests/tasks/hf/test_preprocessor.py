@@ -14,7 +14,7 @@ from trainer.errors import ConfigError, DataError
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.classify import Classify
 from trainer.tasks.hf import tokens
-from trainer.tasks.hf.chat import Chat, read_chat, tokenise_chat
+from trainer.tasks.hf.released import Chat, read_chat, tokenise_chat
 from trainer.tasks.seq2seq import Seq2Seq
 
 PAIR = {"prompt": "prompt", "response": "response"}

@@ -38,7 +38,7 @@ def read_dataset(dataset: Any, name: str, request: ColumnRequest) -> Iterator[Ro
 def _columns(names: list[str], place: str, request: ColumnRequest) -> tuple[list[str], list[str]]:
     """The wanted columns under their real names, and all the columns to load."""
     wanted = [names[position] for position in request.positions(names, place)]
-    return wanted, names if request.other_columns else wanted
+    return wanted, names if request.other_columns or request.all_cells else wanted
 
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:

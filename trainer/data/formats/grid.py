@@ -85,7 +85,7 @@ def rows_below_header(
             request.note(f"{origin.name}: skipped repeats of the header")
             continue
         by_name = {}
-        if request.other_columns:
+        if request.other_columns or request.all_cells:
             kept = zip(keys, names, cells, strict=False)
             by_name = {key: cell for key, name, cell in kept if name or cell not in ("", None)}
         yield Row(origin, number, values, by_name)

@@ -30,10 +30,10 @@ def read_plain(path: Path, request: ColumnRequest) -> Iterator[Row]:
         number, text = 1, file.read(PIECE_CHARACTERS)
         while more := file.read(PIECE_CHARACTERS):
             piece, rest = cut(text)
-            yield Row(origin, number, [piece], {}, continues=True)
+            yield Row(origin, number, [piece], {}, continues=True, spans_lines=True)
             number, text = number + piece.count("\n"), rest + more
         if text.strip() or number > 1:
-            yield Row(origin, number, [text], {})
+            yield Row(origin, number, [text], {}, spans_lines=True)
 
 
 def pieces(text: str) -> Iterator[str]:

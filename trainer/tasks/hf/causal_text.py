@@ -3,16 +3,26 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from trainer.data.formats.plain import pieces
 from trainer.data.rows import Row
 from trainer.errors import ConfigError
+from trainer.tasks.hf.edge_tokens import without_ending
 from trainer.tasks.hf.generation import PromptPreprocessor
+from trainer.tasks.hf.origins import BlockStarts
 from trainer.tasks.hf.preprocessor import TrainingFacts
 from trainer.tasks.hf.tokens import IGNORED, TokenRow, Tokens, model_inputs, pad, report_truncation
+
+
+class Piece(NamedTuple):
+    """A document, or a part of a long one."""
+
+    text: str
+    continues: bool
+    spans_lines: bool
 
 
 @dataclass(eq=False)
@@ -60,7 +70,11 @@ class CausalPreprocessor(PromptPreprocessor):
         return [self._shorten(prompt, room) for prompt in prompts]
 
     def whole_prompts(self, rows: list[Row]) -> list[list[int]]:
-        return self._prompt_ids([self.text_at(row, 0) for row in rows])
+        return self._prompt_ids([self.prompt_of(row) for row in rows])
+
+    def closed_reply(self, prompt: str, reply: str) -> list[int]:
+        """The tokens of an exchange, of which the last is the one that generation stops at."""
+        return [*self._prompt_ids([prompt])[0], *self._ids([reply])[0], self.tokenizer.eos_token_id]
 
     def _truncate(self, rows: list[tuple[list[int], list[int]]]) -> Tokens:
         ids, trained = zip(*(self._fit(*row) for row in rows), strict=True)
@@ -91,7 +105,11 @@ class CausalPreprocessor(PromptPreprocessor):
         """Tokenised apart from the response, as they will be when the model has to write it."""
         ends = [self.clip(prompt, from_end=True) for prompt in prompts]
         encoded = self._ids([end + self.separator for end in ends])
-        return [self._opening + ids or [self.tokenizer.eos_token_id] for ids in encoded]
+        return [self._opened(ids) or [self.tokenizer.eos_token_id] for ids in encoded]
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        """With the start-of-text token, unless the text has spelt it out."""
+        return ids if ids[:1] == self._opening else self._opening + ids
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -104,30 +122,51 @@ class PackedText(CausalPreprocessor):
     """Joins the documents, each closed by the end-of-text token, and cuts them into blocks."""
 
     reads_documents = True
+    reports_unused_columns = False
     missing_column_advice = (
         " To train on responses alone, set task.prompt and task.response, or task.messages."
     )
 
-    def example(self, row: Row) -> tuple[str, bool]:
-        return self.text_at(row, 0), row.continues
+    def example(self, row: Row) -> Piece:
+        return Piece(self.text_at(row, 0), row.continues, row.spans_lines)
 
-    def tokenise(self, batches: Iterable[list[tuple[str, bool]]]) -> Iterator[Tokens]:
-        size, waiting, is_open = self.token_limit, [], False
-        for batch in batches:
-            parts = [list(pieces(text)) for text, _ in batch]
-            encoded = iter(self._ids([piece for part in parts for piece in part]))
-            for part, (text, continues) in zip(parts, batch, strict=True):
-                ids = [number for _ in part for number in next(encoded)]
-                if is_open or text.strip():
-                    waiting += [] if is_open else self._opening
-                    waiting += ids if continues else [*ids, self.tokenizer.eos_token_id]
-                    is_open = continues
+    def tokenise(self, batches: Iterable[list[Piece]]) -> Iterator[Tokens]:
+        size, waiting = self.token_limit, []
+        starts = BlockStarts(self.tokenizer, size)
+        for batch in self._documents(batches):
+            for piece, ids in batch:
+                waiting += ids
+                starts.add(ids, piece.spans_lines)
             blocks = [waiting[at : at + size] for at in range(0, len(waiting) - size + 1, size)]
             del waiting[: len(blocks) * size]
             if blocks:
-                yield Tokens({"input_ids": blocks}, [False] * len(blocks))
+                yield Tokens(
+                    {"input_ids": blocks}, [False] * len(blocks), *starts.take(len(blocks))
+                )
         if len(waiting) > 1:  # A lone token predicts nothing.
-            yield Tokens({"input_ids": [waiting]}, [False])
+            yield Tokens({"input_ids": [waiting]}, [False], *starts.take(1))
+
+    def _documents(self, batches: Iterable[list[Piece]]) -> Iterator[list[tuple[Piece, list[int]]]]:
+        """Each piece's tokens, with one start token and one end token for each document."""
+        end, is_open, follows_end = self.tokenizer.eos_token_id, False, False
+        for batch in batches:
+            ends = [self.tokenizer.eos_token]
+            texts = [text if more else without_ending(text, ends) for text, more, _ in batch]
+            parts = [list(pieces(text)) for text in texts]
+            encoded = iter(self._ids([each for part in parts for each in part]))
+            done: list[tuple[Piece, list[int]]] = []
+            for piece, text, part in zip(batch, texts, parts, strict=True):
+                ids = [number for _ in part for number in next(encoded)]
+                if not (is_open or text.strip()):
+                    done.append((piece, []))
+                    continue
+                if not is_open:
+                    ids = self._opened(ids)
+                    if follows_end and ids[:1] == [end]:  # Some models have one token for both.
+                        ids = ids[1:]
+                is_open, follows_end = piece.continues, not piece.continues
+                done.append((piece, ids if is_open else [*ids, end]))
+            yield done
 
 
 class PromptResponse(CausalPreprocessor):
@@ -139,7 +178,8 @@ class PromptResponse(CausalPreprocessor):
     def tokenise(self, batches: Iterable[list[tuple[str, str]]]) -> Iterator[Tokens]:
         for pairs in batches:
             prompts = self._prompt_ids([prompt for prompt, _ in pairs])
-            responses = self._ids([self.clip(response) for _, response in pairs])
+            texts = [without_ending(text, [self.tokenizer.eos_token]) for _, text in pairs]
+            responses = self._ids([self.clip(text) for text in texts])
             end = self.tokenizer.eos_token_id
             rows = [
                 ([*prompt, *response, end], [0] * len(prompt) + [1] * (len(response) + 1))

@@ -1,7 +1,7 @@
 """The rows to train on, to validate on (from files of their own or held out), and to predict."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from trainer.data.cache import cached, digest
-from trainer.data.rows import ColumnRequest, MissingColumn, Row
+from trainer.data.rows import ColumnRequest, MissingColumn, Row, TooFewRows
 from trainer.data.table import Table
 from trainer.errors import DataError
+from trainer.tasks.hf.columns import ColumnUse, OptionalColumn
+from trainer.tasks.hf.older_runs import OlderRun
+from trainer.tasks.hf.origins import OriginWriter
 from trainer.tasks.hf.preprocessor import Preprocessor, TrainingFacts
 from trainer.tasks.hf.source import ModelSource, quiet
 from trainer.tasks.hf.tokens import TokenRows, in_batches, write_tokens
@@ -20,7 +23,7 @@ from trainer.utils.console import log, progress
 from trainer.utils.formatting import counted
 
 # This is part of every cache key. Raise it whenever the same file would be prepared differently.
-PREPARATION_VERSION = 2
+PREPARATION_VERSION = 3
 NOTABLE_UNKNOWN_SHARE = 0.005
 
 
@@ -34,6 +37,7 @@ class Splits:
     val: str | list[str] | None
     val_fraction: float
     seed: int
+    older_run: OlderRun | None = None  # `preprocessor` is then the released one.
 
     def __post_init__(self) -> None:
         self.held_out: str | None = None  # It is a checksum of which rows of which files.
@@ -75,6 +79,11 @@ class Splits:
             "validation data": val.checksum() if val else "none",
         }
 
+    def source_checksum(self) -> str | None:
+        """Of the training files, if they have been read, apart from the tokens made of them."""
+        rows = self._rows.get("train")
+        return digest(rows.facts["source"]) if rows else None
+
     def describe(self) -> dict[str, str]:
         facts = {}
         for split, title in (("train", "training tokens"), ("val", "validation tokens")):
@@ -101,14 +110,17 @@ class Splits:
                 )
         self.preprocessor.check_model()
         training = None if split == "train" else self.training_facts()
-        return _cached_rows(table, self.header, self.preprocessor, training)
+        return _cached_rows(table, self.header, self.preprocessor, training, self.older_run)
 
     def _hold_out(self) -> None:
         rows = self._read("train", self.train)
-        mask = held_out(len(rows), self.val_fraction, self.seed, rows.targets)
+        # The rows of one conversation stay together. Blocks of packed text stand alone.
+        owners = rows.indices if self.preprocessor.reads_documents else rows.examples
+        distinct, owner_of_row = np.unique(owners, return_inverse=True)
+        mask = held_out(len(distinct), self.val_fraction, self.seed, rows.targets)[owner_of_row]
         if not mask.any():
-            raise DataError(
-                f"task.train has too few rows ({len(rows)}) to hold some out for validation. "
+            raise TooFewRows(
+                f"task.train has too few rows ({len(distinct)}) to hold some out for validation. "
                 "Give task.val, or do without: task.val_fraction=0."
             )
         checksum = digest([rows.facts["source"], rows.facts.get("classes"), mask.tobytes()])
@@ -142,22 +154,39 @@ def held_out(rows: int, fraction: float, seed: int, targets: np.ndarray | None) 
 
 
 def _cached_rows(
-    table: Table, header: list[str] | None, preprocessor: Preprocessor, training: TrainingFacts
+    table: Table,
+    header: list[str] | None,
+    preprocessor: Preprocessor,
+    training: TrainingFacts,
+    older_run: OlderRun | None,
 ) -> TokenRows:
     form = [type(preprocessor).__name__, preprocessor.columns, preprocessor.cache_key(training)]
+    form += [preprocessor.optional_columns, older_run is not None]
     tokenizer = [preprocessor.source.tokenizer_identity, preprocessor.token_limit]
     key = digest([PREPARATION_VERSION, table.identity, header, form, tokenizer])
     request = ColumnRequest(preprocessor.columns, header, documents=preprocessor.reads_documents)
+    request.all_cells = preprocessor.reports_unused_columns
+    prepare = partial(_prepare, table, request, preprocessor, training, older_run)
     try:
-        folder = cached(f"rows-{key}", partial(_prepare, table, request, preprocessor, training))
+        folder = cached(f"rows-{key}", prepare)
     except MissingColumn as error:
         raise MissingColumn(f"{error}{preprocessor.missing_column_advice}") from None
     rows = TokenRows.open(folder)
-    for note in rows.facts["notes"]:
-        # The same content may have been prepared under another name.
+    if training is None:
+        preprocessor.adopt(rows.facts)
+
+    def renamed(text: str) -> str:
+        """The same content may have been prepared under another name."""
         for then, now in zip(rows.facts["files"], table.files, strict=True):
-            note = note.replace(then, str(now), 1) if note.startswith(then) else note
-        log.info("%s: %s", table.key, note)
+            if text == then or text.startswith((f"{then},", f"{then}:", f"{then} ")):
+                return text.replace(then, str(now), 1)
+        return text
+
+    for note in rows.facts["notes"]:
+        log.info("%s: %s", table.key, renamed(note))
+    for warning in rows.facts["warnings"]:
+        log.warning("%s: %s", table.key, warning)
+    rows.origins.names = [renamed(name) for name in rows.origins.names]
     return rows
 
 
@@ -166,17 +195,25 @@ def _prepare(
     request: ColumnRequest,
     preprocessor: Preprocessor,
     training: TrainingFacts,
+    older_run: OlderRun | None,
     folder: Path,
 ) -> None:
     # Reading is far quicker than tokenising, so a bad last row is reported without a wait.
     total = blank = 0
     empty_so_far = set(range(len(request.columns)))
+    origins = OriginWriter()
+    columns = ColumnUse(request.columns, preprocessor.optional_columns)
 
     def checked() -> Iterator[Row]:
         nonlocal total, blank
         with progress(f"Checking {table.key}", None) as advance:
             for row in table.rows(request):
                 preprocessor.example(row)
+                origins.add(row)
+                if request.all_cells:
+                    columns.add(row)
+                if older_run:
+                    older_run.compare(row)
                 total += 1
                 empty = [index for index, value in enumerate(row.values) if _is_blank(value)]
                 if empty:
@@ -190,6 +227,7 @@ def _prepare(
     facts = preprocessor.survey(rows, folder, training)
     for _ in rows:  # The survey need not have read them all.
         pass
+    columns.check(table.key)
     if empty_so_far:
         name, setting = request.columns[min(empty_so_far)]
         raise DataError(
@@ -197,6 +235,10 @@ def _prepare(
         )
     if blank:
         request.note(f"{blank:,} of {total:,} rows have an empty text")
+    warnings, notes = columns.unused()
+    request.notes += notes
+    if training is None:
+        preprocessor.adopt(facts)
 
     def examples() -> Iterator[list[Any]]:
         with progress(f"Tokenising {table.key}", total) as advance:
@@ -208,12 +250,18 @@ def _prepare(
         facts |= write_tokens(
             folder, preprocessor.tokenise(examples()), _unknown_id(preprocessor.source)
         )
+    warnings += preprocessor.take_warnings()
     if not facts["rows"]:
-        raise DataError(f"{table.key} holds no text. Check the file and the column's name.")
+        why = f" ({'; '.join(warnings)})" if warnings else ""
+        raise DataError(f"{table.key} holds no text{why}. Check the file and the column's name.")
+    if older_run:
+        # Such a run cannot follow advice about columns, and its checksum is the released one.
+        warnings, facts["content"] = older_run.take_warnings(), facts["content_by_batch"]
     if (share := facts["unknown"] / facts["tokens"]) > NOTABLE_UNKNOWN_SHARE:
         request.note(f"{share:.1%} of the tokens stand for text that the tokenizer lacks")
     files = [str(path) for path in table.files]
     facts |= {"notes": request.notes, "files": files, "source": table.identity}
+    facts |= {"warnings": warnings, "origins": origins.write(folder)}
     (folder / "facts.json").write_text(json.dumps(facts))
 
 
@@ -227,9 +275,17 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def rows_to_predict(path: str, request: ColumnRequest) -> Iterator[list[Row]]:
-    table = Table(path, "--input", "test")
-    total = sum(1 for _ in table.rows(request))
+def rows_to_predict(
+    path: str, request: ColumnRequest, optional: Sequence[OptionalColumn] = ()
+) -> Iterator[list[Row]]:
+    table, columns = Table(path, "--input", "test"), ColumnUse(request.columns, optional)
+    total = 0
+    for row in table.rows(request):
+        total += 1
+        if optional:
+            columns.add(row)
+    for name, setting, _ in columns.missing():
+        log.warning("%s has no column %r, which %s names.", path, name, setting)
     for note in request.notes:
         log.info("%s: %s", table.key, note)
     with progress("Predicting", total) as advance:

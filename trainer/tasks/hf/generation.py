@@ -1,11 +1,15 @@
 """Generates text, from prompts that are tokenised as they were in training."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from trainer.data.cells import text_of
 from trainer.data.rows import Row
 from trainer.errors import ConfigError, DataError
 from trainer.task import Sampling
+from trainer.tasks.hf.columns import OptionalColumn
 from trainer.tasks.hf.preprocessor import Preprocessor
 from trainer.tasks.hf.source import ModelSource, quiet
 from trainer.tasks.hf.tokens import by_length, model_inputs
@@ -15,8 +19,17 @@ DEFAULT_NEW_TOKENS = 256
 ROWS_PER_BATCH, TOKENS_PER_BATCH = 16, 8192
 
 
+@dataclass(eq=False, kw_only=True)
 class PromptPreprocessor(Preprocessor):
     """A form of data for a model that writes text."""
+
+    reports_unused_columns = True
+
+    more_prompt_columns: Sequence[OptionalColumn] = ()  # They follow the first of `columns`.
+
+    @property
+    def optional_columns(self) -> list[OptionalColumn]:
+        return list(self.more_prompt_columns)
 
     @abstractmethod
     def prompts(self, rows: list[Row], new_tokens: int) -> list[list[int]]:
@@ -44,8 +57,15 @@ class PromptPreprocessor(Preprocessor):
                 "model that writes text. Choose one that is, or use task=classify."
             )
 
+    def prompt_of(self, row: Row) -> str:
+        """The prompt's columns, joined by a blank line, without those that are empty."""
+        if not self.more_prompt_columns:
+            return self.text_at(row, 0)
+        more = [text_of(column.of(row), row, column.name) for column in self.more_prompt_columns]
+        return "\n\n".join(text for text in (self.text_at(row, 0), *more) if text.strip())
+
     def prompt_and_response(self, row: Row) -> tuple[str, str]:
-        prompt, response = self.text_at(row, 0), self.text_at(row, 1)
+        prompt, response = self.prompt_of(row), self.text_at(row, 1)
         if not response.strip():
             name = self.columns[1].name
             raise DataError(f"{row.place}: {name} is empty. Give the row a response, or remove it.")

@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.data.cells import text_of
 from trainer.data.rows import Column, Row
 from trainer.errors import ConfigError
+from trainer.tasks.hf.columns import OptionalColumn
 from trainer.tasks.hf.source import ModelSource
 from trainer.tasks.hf.tokens import TokenRow, Tokens
 
@@ -28,6 +29,7 @@ class Preprocessor(ABC):
 
     default_max_length: ClassVar[int] = 512
     reads_documents: ClassVar[bool] = False  # A plain text file is then one row, not one per line.
+    reports_unused_columns: ClassVar[bool] = False  # Each row then has all of its `cells`.
     missing_column_advice: ClassVar[str] = ""
 
     source: ModelSource
@@ -56,6 +58,18 @@ class Preprocessor(ABC):
     def survey(self, rows: Iterator[Row], folder: Path, training: TrainingFacts) -> dict[str, Any]:
         """Sees every row before any is tokenised, and returns facts to keep with them."""
         return {}
+
+    def adopt(self, training: TrainingFacts) -> None:  # noqa: B027
+        """Takes in what `survey` found in the training rows, just now or for the cache."""
+
+    def take_warnings(self) -> list[str]:
+        """What `tokenise` has had to leave out or change since the last call."""
+        return []
+
+    @property
+    def optional_columns(self) -> list[OptionalColumn]:
+        """The columns that are read from a row's `cells`, if it has them."""
+        return []
 
     @property
     def input_columns(self) -> list[Column]:

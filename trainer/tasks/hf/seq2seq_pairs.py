@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from trainer.data.rows import Row
 from trainer.errors import ConfigError
+from trainer.tasks.hf.edge_tokens import without_ending, without_opening
 from trainer.tasks.hf.generation import PromptPreprocessor
 from trainer.tasks.hf.preprocessor import TrainingFacts
 from trainer.tasks.hf.tokens import IGNORED, TokenRow, Tokens, model_inputs, pad, report_truncation
@@ -29,7 +31,22 @@ class Seq2SeqPairs(PromptPreprocessor):
         return self.prefix
 
     def example(self, row: Row) -> tuple[str, str]:
-        return self.prompt_and_response(row)
+        prompt, response = self.prompt_and_response(row)
+        return prompt, self.without_edge_tokens(response)
+
+    def prompt_of(self, row: Row) -> str:
+        return self.without_edge_tokens(super().prompt_of(row))
+
+    def without_edge_tokens(self, text: str) -> str:
+        """Without the start and end tokens that the tokenizer is going to add."""
+        start, end = self._added_edge_tokens
+        return without_ending(without_opening(text, start), [end])
+
+    @cached_property
+    def _added_edge_tokens(self) -> list[str | None]:
+        added = self.tokenizer.convert_ids_to_tokens(self.tokenizer("a")["input_ids"])
+        edges = self.tokenizer.bos_token, self.tokenizer.eos_token
+        return [token if token in added else None for token in edges]
 
     def tokenise(self, batches: Iterable[list[tuple[str, str]]]) -> Iterator[Tokens]:
         end, limit = self.tokenizer.eos_token_id, self.token_limit
@@ -50,7 +67,7 @@ class Seq2SeqPairs(PromptPreprocessor):
         }
 
     def prompts(self, rows: list[Row], new_tokens: int) -> list[list[int]]:
-        prompts, truncated = self._prompt_ids([self.text_at(row, 0) for row in rows])
+        prompts, truncated = self._prompt_ids([self.prompt_of(row) for row in rows])
         report_truncation(sum(truncated), self.token_limit)
         return prompts
 

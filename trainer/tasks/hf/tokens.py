@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from trainer.data.cache import digest
 from trainer.data.rows import Row
+from trainer.tasks.hf.origins import Origins
 from trainer.utils.console import log
 from trainer.utils.formatting import counted
 
@@ -31,14 +33,21 @@ class Tokens(NamedTuple):
 
     columns: dict[str, Sequence[Sequence[int]]]
     truncated: Sequence[bool]
+    # For each row, the number of the example in which it starts, counted over the whole split,
+    # and how many lines below that example's first. By default, each example is one row.
+    examples: Sequence[int] | None = None
+    lines_below: Sequence[int] | None = None
 
 
 def write_tokens(folder: Path, batches: Iterable[Tokens], unknown_id: int | None) -> dict[str, Any]:
-    """Writes the rows in constant memory, but for five bytes each. Returns facts about them."""
+    """Writes the rows in constant memory, but for 13 bytes each. Returns facts about them."""
     import pyarrow as pa
 
     content, largest_id, unknown = xxhash.xxh3_128(), 0, 0
     lengths, truncated = array("i"), array("b")
+    examples, lines_below = array("i"), array("i")
+    # Unlike `content`, these do not depend on where the batches end, and so on the file's format.
+    by_column: dict[tuple[str, str], Any] = defaultdict(xxhash.xxh3_128)
     writer = None
     with (folder / "rows.arrow").open("wb") as file:
         for batch in batches:
@@ -49,6 +58,8 @@ def write_tokens(folder: Path, batches: Iterable[Tokens], unknown_id: int | None
                 values = np.fromiter(chain.from_iterable(rows), kind, offsets[-1])
                 columns[name] = pa.ListArray.from_arrays(offsets, values)
                 content.update(offsets.tobytes() + values.tobytes())
+                by_column[name, "lengths"].update(np.diff(offsets).tobytes())
+                by_column[name, "values"].update(values.tobytes())
                 if name in TOKEN_COLUMNS:
                     row_lengths += np.diff(offsets)
                     largest_id = max(largest_id, int(values.max(initial=0)))
@@ -56,14 +67,20 @@ def write_tokens(folder: Path, batches: Iterable[Tokens], unknown_id: int | None
             record = pa.record_batch(columns)
             writer = writer or pa.ipc.new_stream(file, record.schema)
             writer.write_batch(record)
+            examples.extend(batch.examples or range(len(lengths), len(lengths) + len(row_lengths)))
+            lines_below.extend(batch.lines_below or [0] * len(row_lengths))
             lengths.frombytes(row_lengths.tobytes())
             truncated.extend(batch.truncated)
         if writer:
             writer.close()
     np.save(folder / "lengths.npy", np.asarray(lengths))
     np.save(folder / "truncated.npy", np.asarray(truncated, bool))
+    np.save(folder / "examples.npy", np.asarray(examples))
+    np.save(folder / "lines_below.npy", np.asarray(lines_below))
     counts = {"rows": len(lengths), "tokens": sum(lengths), "unknown": unknown}
-    return counts | {"content": content.hexdigest(), "largest_id": largest_id}
+    whole = digest([each.hexdigest() for each in by_column.values()])
+    checksums = {"content": whole, "content_by_batch": content.hexdigest()}
+    return counts | checksums | {"largest_id": largest_id}
 
 
 @dataclass(frozen=True)
@@ -76,6 +93,7 @@ class TokenRows:
     lengths: np.ndarray
     truncated: np.ndarray
     targets: np.ndarray | None  # Each is a class or a number.
+    origins: Origins  # Its arrays have an entry for each row of the table.
 
     @classmethod
     def open(cls, folder: Path) -> "TokenRows":
@@ -83,13 +101,15 @@ class TokenRows:
 
         table = Dataset.from_file(str(folder / "rows.arrow")).with_format("arrow")
         targets = folder / "targets.npy"
+        facts = json.loads((folder / "facts.json").read_text())
         return cls(
             table,
-            json.loads((folder / "facts.json").read_text()),
+            facts,
             np.arange(len(table), dtype=np.int32),
             np.load(folder / "lengths.npy"),
             np.load(folder / "truncated.npy"),
             np.load(targets) if targets.exists() else None,
+            Origins(folder, facts["origins"]),
         )
 
     def select(self, mask: np.ndarray) -> "TokenRows":
@@ -100,6 +120,15 @@ class TokenRows:
             truncated=self.truncated[mask],
             targets=None if self.targets is None else self.targets[mask],
         )
+
+    @property
+    def examples(self) -> np.ndarray:
+        """For each row, the number of the example in which it starts."""
+        return self.origins.examples[self.indices]
+
+    def place(self, index: int) -> str:
+        """Where a row comes from, as FILE:LINE."""
+        return self.origins.place(int(self.indices[index]))
 
     def checksum(self) -> str:
         """Of the tokens and labels, so a file that was only saved another way has the same."""

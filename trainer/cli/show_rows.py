@@ -1,0 +1,125 @@
+"""`trainer show`: prints training rows as the model gets them, without building the model."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from rich.console import Console
+from rich.text import Text
+
+from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.locate import find_checkpoint
+from trainer.config.schema import Config
+from trainer.data.rows import TooFewRows
+from trainer.data.sampler import Sampler
+from trainer.data.viewer import RowViewer, ShownRow
+from trainer.errors import ConfigError, DataError
+from trainer.parallel.world import World
+from trainer.runs.build import total_steps_of
+from trainer.runs.loaders import make_loader
+from trainer.runs.recipes import Recipes, make_task
+from trainer.runs.request import RunRequest
+from trainer.task import Task
+from trainer.training.progress import Progress
+from trainer.utils.console import log, print_result
+from trainer.utils.formatting import json_safe
+
+TRAINED_STYLE = "black on green"
+
+
+def show_rows(request: RunRequest, count: int, step: int | None, as_json: bool) -> None:
+    config = request.config
+    task = Recipes.read(config).task
+    checkpoint = find_checkpoint(request.origin, "last") if request.origin else None
+    if checkpoint:
+        task._before_resuming(checkpoint)
+    try:
+        dataset = _training_rows(task, config)
+    except TooFewRows as error:  # A file of one row is a natural way to try a template.
+        log.warning("%s", error)
+        task = make_task(replace(config, task={**config.task, "val_fraction": 0}))
+        dataset = _training_rows(task, config)
+    if checkpoint:
+        _warn_if_changed(task, checkpoint)
+
+    viewer = task._rows_for_show(dataset) or RowViewer(dataset, getattr(task, "tokenizer", None))
+    indices = _rows_of_step(step, len(dataset), config, checkpoint) if step else viewer.first(count)
+    rows = [viewer.show(index) for index in indices]
+    if as_json:
+        for row in rows:
+            print(json.dumps(json_safe(_fields(row))))
+    else:
+        _print(rows)
+
+
+def _training_rows(task: Task, config: Config) -> Sequence[object]:
+    loader = make_loader(task, "train", config, World(torch.device("cpu")))
+    if loader is None:
+        raise DataError('The task has no training data: its dataset("train") gave None.')
+    return loader.dataset
+
+
+def _warn_if_changed(task: Task, checkpoint: Checkpoint) -> None:
+    saved = checkpoint.read("run")["identity"]["content"].get("training data")
+    if (now := task.fingerprint()) and now.get("training data") != saved:
+        why = task._why_training_data_differs()
+        log.warning("The training data is not what this run was trained with.%s", why)
+
+
+def _rows_of_step(step: int, rows: int, config: Config, checkpoint: Checkpoint | None) -> list[int]:
+    sampler = Sampler(rows, config.train.batch_size, config.seed)
+    reached = Progress.restored(checkpoint.read("progress")) if checkpoint else Progress()
+    if step > (total := total_steps_of(config, sampler, reached)):
+        raise ConfigError(f"--step {step} is past the run's last step, {total}.")
+    if checkpoint and step <= reached.step:
+        then = checkpoint.read("run")["config"]["train"]["batch_size"]
+        sampler = replace(sampler, batch_size=then)
+        if _position_after(sampler, 0, reached.step) != reached.rows_seen:
+            raise ConfigError(
+                f"The batch size changed before step {reached.step}, so the rows of earlier steps "
+                "are not known. Give a later step, or resume= an earlier checkpoint."
+            )
+        reached = Progress()
+    position = _position_after(sampler, reached.rows_seen, step - 1 - reached.step)
+    return next(sampler.batches(position)).tolist()
+
+
+def _position_after(sampler: Sampler, position: int, steps: int) -> int:
+    """How many rows have been seen after this many more steps."""
+    epoch_end = (position // sampler.rows + 1) * sampler.rows
+    if steps < (left := sampler.steps_between(position, epoch_end)):
+        return position + steps * sampler.batch_size
+    epochs, steps = divmod(steps - left, sampler.steps_per_epoch)
+    return epoch_end + epochs * sampler.rows + steps * sampler.batch_size
+
+
+def _fields(row: ShownRow) -> dict[str, object]:
+    fields: dict[str, object] = {"source": row.source, "text": row.text}
+    return fields | ({"trained": row.trained or []} if row.label is None else {"label": row.label})
+
+
+def _print(rows: list[ShownRow]) -> None:
+    stdout = Console(highlight=False, soft_wrap=True)
+    in_colour = stdout.is_terminal and stdout.color_system is not None and not stdout.no_color
+    if any(row.trained for row in rows):
+        log.info("The trained tokens are %s.", "highlighted" if in_colour else "between [[ and ]]")
+    for row in rows:
+        label = "" if row.label is None else f"  label: {row.label}"
+        heading = _legible(f"--- {row.source}{label}").replace("\n", "\\n")
+        pieces = [(_legible(text), trained) for text, trained in row.pieces]
+        if in_colour:
+            line = Text.assemble((heading, "bold"), "\n")
+            for text, trained in pieces:  # A line break has no width to highlight.
+                line.append(*(text.replace("\n", "\\n\n"), TRAINED_STYLE) if trained else (text,))
+            stdout.print(line, end="\n\n")
+        else:
+            marked = "".join(f"[[{text}]]" if trained else text for text, trained in pieces)
+            print_result(f"{heading}\n{marked}\n")
+
+
+def _legible(text: str) -> str:
+    """Whatever is invisible or would steer a terminal is spelt out, except for line breaks."""
+    return "".join(
+        each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text
+    )

@@ -1,0 +1,42 @@
+"""Blocks of characters as text, each with the line on which it starts."""
+
+from functools import cached_property
+
+import numpy as np
+
+from trainer.data.files import find_files
+from trainer.data.formats.text import open_text
+from trainer.data.viewer import RowViewer, ShownRow
+from trainer.tasks.characters.text import CHUNK, UNKNOWN, Blocks, Corpus
+
+
+class BlockViewer(RowViewer):
+    def __init__(self, blocks: Blocks, corpus: Corpus, vocabulary: str) -> None:
+        super().__init__(blocks)
+        self.corpus, self.vocabulary = corpus, vocabulary
+
+    def show(self, index: int) -> ShownRow:
+        text = "".join(self.vocabulary[each] for each in self.dataset[index] if each != UNKNOWN)
+        place = self._place(index * self.corpus.context)
+        return ShownRow(place, [(text[:1], False), (text[1:], True)], [text[1:]])
+
+    def _place(self, position: int) -> str:
+        text = self.corpus.text
+        line = np.count_nonzero(text.codes[:position] == text.alphabet.find("\n"))
+        name = "Python's reference manual"
+        for name, lines in self._lines_in_files.items():  # noqa: B007
+            if line < lines:
+                break
+            line -= lines
+        return f"{name}:{line + 1}"
+
+    @cached_property
+    def _lines_in_files(self) -> dict[str, int]:
+        counts = {}
+        for path in find_files(self.corpus.train, "task.train") if self.corpus.train else ():
+            breaks, last = 0, "\n"
+            with open_text(path) as file:
+                while chunk := file.read(CHUNK):
+                    breaks, last = breaks + chunk.count("\n"), chunk[-1]
+            counts[str(path)] = breaks if last == "\n" else breaks + 1
+        return counts

@@ -1,0 +1,233 @@
+"""Tokens for a chat model: a conversation is one row, or several if its template rewrites it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trainer.data.cells import text_of
+from trainer.data.rows import Row
+from trainer.errors import ConfigError, DataError
+from trainer.tasks.hf.causal_text import CausalPreprocessor
+from trainer.tasks.hf.chat import markers
+from trainer.tasks.hf.chat.messages import (
+    Conversation,
+    Message,
+    read_message,
+    read_messages,
+    with_system_text,
+)
+from trainer.tasks.hf.chat.replies import ReplyWriter
+from trainer.tasks.hf.chat.source import pretrained_stops, read_template
+from trainer.tasks.hf.chat.template import TemplateRefusal, with_default
+from trainer.tasks.hf.chat.tools import Tool, read_tools
+from trainer.tasks.hf.columns import OptionalColumn
+from trainer.tasks.hf.preprocessor import TrainingFacts
+from trainer.tasks.hf.tokens import Tokens
+from trainer.utils.console import log
+from trainer.utils.formatting import listed
+
+# Each is reported with a count of what it applies to.
+TRUNCATED = "replies that lie beyond task.max_length, and are not trained (raise it to train them)"
+UNTRAINED = "conversations that are left out, because every reply has weight 0"
+UNANSWERED = "messages that are left out, because no trained reply follows them"
+UNPROMPTED = "replies that open a conversation, and so are context but are not trained"
+NULLS = "tool calls whose null arguments are left out (give arguments as JSON text to keep them)"
+STOPS_EARLY = "replies with an end token inside, at which generation would stop"
+
+
+@dataclass
+class _Sequence:
+    ids: list[int] = field(default_factory=list)
+    trained: list[int] = field(default_factory=list)
+    truncated: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class Conversations(CausalPreprocessor):
+    """Reads one column of messages, or two with a prompt and a response."""
+
+    template_name: str | None
+    tools: OptionalColumn
+    system: OptionalColumn
+
+    def __post_init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def optional_columns(self) -> list[OptionalColumn]:
+        return [*super().optional_columns, self.tools, self.system]
+
+    # The template
+
+    def check_model(self) -> None:
+        super().check_model()
+        _ = self.writer
+
+    @cached_property
+    def writer(self) -> ReplyWriter:
+        # The tokenizer takes the template into checkpoints and exports, and brings it back.
+        if self.template_name is not None and not self.source.copy:
+            self.tokenizer.chat_template = read_template(self.template_name)
+        if not self.tokenizer.chat_template:
+            raise ConfigError(
+                f"A conversation needs a chat template, which {self.source.name} lacks. Choose an "
+                "instruction-tuned model, or set task.chat_template to a .jinja file or to a model "
+                "that has one."
+            )
+        return self._new_writer()
+
+    def _new_writer(self) -> ReplyWriter:
+        source = self.tokenizer.chat_template
+        try:
+            return ReplyWriter(self.tokenizer, source, pretrained_stops(self.source))
+        except TemplateRefusal as error:
+            raise ConfigError(
+                f"The chat template of {self.template_name or self.source.name} cannot write a "
+                f"question and its answer ({error}). Set task.chat_template to one that can."
+            ) from None
+
+    def cache_key(self, training: TrainingFacts) -> Any:
+        return [self.writer.source, self.writer.stops, self.tokenizer.special_tokens_map]
+
+    def survey(self, rows: Iterator[Row], folder: Path, training: TrainingFacts) -> dict[str, Any]:
+        if training is not None or not (switch := markers.thinking_switch(self.writer.template)):
+            return {}
+        reasons = any(m.reasoning for row in rows for m in self.example(row).messages if m.trained)
+        return {"thinking_switch": switch} if reasons else {}
+
+    def adopt(self, training: TrainingFacts) -> None:
+        """Replies with reasoning are generated with it switched on, so it becomes the default."""
+        switch = (training or {}).get("thinking_switch")
+        if switch and markers.thinking_switch(self.writer.template):
+            log.info(
+                "The data has reasoning, so %s is now true by default in the template.", switch
+            )
+            self.tokenizer.chat_template = with_default(self.writer.source, switch)
+            self.writer = self._new_writer()
+
+    def stop_ids(self) -> list[int]:
+        return super().stop_ids() + self.writer.closing_ids
+
+    def closed_reply(self, prompt: str, reply: str) -> list[int]:
+        turns = [Message("user", prompt), Message("assistant", reply, trained=True)]
+        (tokens,) = self.writer.replies(Conversation(turns, place="task.model"))
+        return tokens.prompt + tokens.reply
+
+    # Training
+
+    def example(self, row: Row) -> Conversation:
+        tools = self._tools(row)
+        if len(self.columns) == 1:
+            messages = read_messages(row.values[0], row, self.columns[0].name, tools)
+        else:
+            prompt, response = self.prompt_and_response(row)
+            reply = {"role": "assistant", "content": response}
+            messages = [Message("user", prompt), read_message(reply, row, self.columns[1].name, ())]
+        conversation = self._conversation(row, messages, tools)
+        if not any(message.role == "assistant" for message in conversation.messages[1:]):
+            raise DataError(
+                f"{row.place}: the conversation has no reply from the assistant to learn from. "
+                "Add one, or remove the row."
+            )
+        return conversation
+
+    def _tools(self, row: Row) -> list[Tool]:
+        return read_tools(self.tools.of(row), row, self.tools.name)
+
+    def _conversation(self, row: Row, messages: list[Message], tools: list[Tool]) -> Conversation:
+        system = text_of(self.system.of(row), row, self.system.name)
+        first, *rest = with_system_text(messages, system)
+        # Nothing comes before the first message, so there is no prompt to generate it from.
+        return Conversation([replace(first, trained=False), *rest], tools, row.place)
+
+    def tokenise(self, batches: Iterable[list[Conversation]]) -> Iterator[Tokens]:
+        done = 0
+        for conversations in batches:
+            numbered = enumerate(conversations, start=done)
+            rows = [(number, row) for number, each in numbered for row in self._sequences(each)]
+            done += len(conversations)
+            if rows:
+                numbers, sequences = zip(*rows, strict=True)
+                ids, trained = [s.ids for s in sequences], [s.trained for s in sequences]
+                truncated = [sequence.truncated for sequence in sequences]
+                yield Tokens({"input_ids": ids, "trained": trained}, truncated, numbers)
+
+    def _sequences(self, conversation: Conversation) -> list[_Sequence]:
+        """A reply whose prompt is too long is left out, unless the row would then have none."""
+        sequences: list[_Sequence] = []
+        limit, left = self.token_limit, self._count_unused(conversation)
+        stops = {*self.stop_ids(), *self.tokenizer.convert_tokens_to_ids(self.writer.stops)}
+        for continues, prompt, reply in self.writer.replies(conversation):
+            sequence = sequences[-1] if continues else _Sequence()
+            if not continues:
+                prompt = self._one_start(prompt)
+            if sequences and len(sequence.ids) + len(prompt) >= limit:
+                sequences[-1].truncated = True
+                break
+            ids = sequence.ids + prompt + reply
+            trained = sequence.trained + [0] * len(prompt) + [1] * len(reply)
+            sequence.truncated = len(ids) > limit
+            if sequences:
+                sequence.ids, sequence.trained = ids[:limit], trained[:limit]
+            else:
+                sequence.ids, sequence.trained = self._fit(ids, trained)
+            if not continues:
+                sequences.append(sequence)
+            left -= 1
+            if not stops.isdisjoint(reply[:-1]):
+                self._counts[STOPS_EARLY] += 1
+        self._counts[TRUNCATED] += left
+        return sequences
+
+    def _one_start(self, prompt: list[int]) -> list[int]:
+        """The first message may spell out the start token that the template writes before it."""
+        if prompt[:2] == [self.tokenizer.bos_token_id] * 2:
+            return prompt[1:]
+        return prompt or [self.tokenizer.eos_token_id]
+
+    def _count_unused(self, conversation: Conversation) -> int:
+        """Returns the number of replies to train."""
+        messages = conversation.messages
+        turns = [turn for turn, message in enumerate(messages) if message.trained]
+        if turns:
+            self._counts[UNANSWERED] += len(messages) - 1 - turns[-1]
+        else:
+            self._counts[UNTRAINED] += 1
+        if messages[0].role == "assistant":
+            self._counts[UNPROMPTED] += 1
+        self._counts[NULLS] += sum(call.lost_nulls for each in messages for call in each.calls)
+        return len(turns)
+
+    def take_warnings(self) -> list[str]:
+        warnings = [f"{what}: {count:,}" for what, count in self._counts.items() if count]
+        if fields := list(self.writer.unused_fields):
+            warnings.append(f"the template leaves out these fields of messages: {listed(fields)}")
+        closing = self.writer.closing
+        if closing.written and not closing.is_the_templates_own:
+            warnings.append(
+                f"the template ends a reply with {closing.written!r}, which is no token of "
+                f"{self.source.name}, so {closing.stop} is trained after it"
+            )
+        self._counts.clear()
+        self.writer.unused_fields.clear()
+        return warnings
+
+    # Prediction
+
+    def whole_prompts(self, rows: list[Row]) -> list[list[int]]:
+        return [self._one_start(self.writer.prompt(self._question(row))) for row in rows]
+
+    def _question(self, row: Row) -> Conversation:
+        """Plain text is a user's message. A conversation's final reply is left for the model."""
+        value, tools = row.values[0], self._tools(row)
+        is_text = isinstance(value, str) and not "".join(value[:100].split()).startswith("[{")
+        if is_text or len(self.columns) > 1:
+            messages = [Message("user", self.prompt_of(row))]
+        else:
+            messages = read_messages(value, row, self.columns[0].name, tools)
+        if len(messages) > 1 and messages[-1].role == "assistant":
+            messages.pop()
+        return self._conversation(row, messages, tools)

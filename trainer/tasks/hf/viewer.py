@@ -1,0 +1,30 @@
+"""The rows of a pretrained task as text, decoded from the batch that the model would get."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer.data.viewer import RowViewer, ShownRow
+from trainer.tasks.hf.tokens import TokenRows
+
+
+class TokenViewer(RowViewer):
+    def __init__(self, task: Any, rows: TokenRows) -> None:
+        super().__init__(rows, task.tokenizer)
+        self.task = task
+
+    def first(self, count: int) -> Sequence[int]:
+        if self.task.preprocessor.reads_documents:  # One document may fill thousands of blocks.
+            return super().first(count)
+        examples = self.dataset.examples
+        return np.flatnonzero(examples <= np.unique(examples)[:count][-1]).tolist()
+
+    def show(self, index: int) -> ShownRow:
+        row = self.dataset[index]
+        batch = self.task.collate([row])
+        apart = np.ndim(row.get("labels")) == 1
+        place = self.dataset.place(index)
+        shown = self.decoded(place, batch["input_ids"][0], batch["labels"][0], apart)
+        classes = self.dataset.facts.get("classes")
+        return shown._replace(label=classes[shown.label]) if classes else shown
