@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainer.tasks.hf.chat.markers import QUESTION, tool_round
-from trainer.tasks.hf.chat.messages import Conversation, Message, with_results_matched
+from trainer.tasks.hf.chat.markers import tool_round
+from trainer.tasks.hf.chat.messages import QUESTION, Conversation, Message, with_results_matched
 from trainer.tasks.hf.chat.template import ChatTemplate, TemplateRefusal, shared_start
 
 REPLY = "zqreplyqz"

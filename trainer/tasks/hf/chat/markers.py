@@ -1,12 +1,13 @@
 """Finds what a template drops, by writing a conversation in which every text is a marker."""
 
 import json
+import re
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from trainer.tasks.hf.chat.messages import Conversation, Message, with_results_matched
+from trainer.tasks.hf.chat.messages import QUESTION, Conversation, Message, with_results_matched
 from trainer.tasks.hf.chat.template import ChatTemplate, TemplateRefusal
 from trainer.tasks.hf.chat.tools import Call, Tool
 
@@ -16,6 +17,8 @@ SYSTEM, USER, REPLIES = "system text", "the user's text", "the assistant's text"
 CONTENT_OF = {"system": SYSTEM, "developer": SYSTEM, "user": USER, "tool": RESULTS}
 # Templates that can reason, but do not unless asked, read one of these variables.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
+# A template that expects text prints a list of parts as Python or JSON does.
+RAW_PART = re.compile(r"""["']type["']: ?["'](text|thinking)["']""")
 
 
 class Dropped(NamedTuple):
@@ -108,7 +111,7 @@ def _is_garbled(call: Call, reply: str) -> bool:
     return bool(call.arguments) and (repr(call.arguments) in reply or twice in reply)
 
 
-QUESTION, ANSWER = Message("user", "a"), Message("assistant", "b", trained=True)
+ANSWER = Message("assistant", "b", trained=True)
 THOUGHTFUL = Conversation([QUESTION, replace(ANSWER, reasoning="c")])
 SOME_TOOLS = [_Markers().tool()]
 
@@ -142,6 +145,13 @@ def in_its_dialect(template: ChatTemplate) -> ChatTemplate:
     for conversation, choices in trials:
         fitting = (each for each in _variants(template, choices) if _keeps(each, conversation))
         template = next(fitting, template)
+    (with_empty,) = _variants(template, {"no_content": ("empty",)})
+    if not _keeps(template, rounds.up_to(2)):
+        template = with_empty  # It then drops a call and does not fail, so a refusal can say so.
+    elif _keeps(with_empty, rounds.up_to(2)):
+        # Some templates close a reply only if it has a content.
+        shorter, longer = (each.render(rounds.up_to(2)) for each in (template, with_empty))
+        template = with_empty if longer != shorter and longer.startswith(shorter) else template
     # Tags in the text suit any template, so a place of the template's own for reasoning is better.
     forms = _variants(template, {"reasoning": ("field", "part", "tags")})
     reasoners = (each for each in forms if _keeps(each, THOUGHTFUL) or thinking_switch(each))
@@ -169,7 +179,6 @@ def _keeps(template: ChatTemplate, conversation: Conversation) -> bool:
     try:
         if any(dropped(template, conversation.up_to(turn + 1)).content for turn in turns):
             return False
-        # A template that expects text prints any other content as Python does.
-        return "{'type': " not in template.render(conversation)
+        return not RAW_PART.search(template.render(conversation))
     except TemplateRefusal:
         return False

@@ -39,6 +39,9 @@ class Message:
         return f"{THINK}\n{self.reasoning}\n{END_THINK}\n\n"
 
 
+QUESTION = Message("user", "a")  # Trials of a template start with it.
+
+
 class Conversation(NamedTuple):
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()

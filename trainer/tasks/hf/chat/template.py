@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trainer.data.hub import first_line
 from trainer.tasks.hf.chat.dialect import Dialect, completed
-from trainer.tasks.hf.chat.messages import END_THINK, THINK, Conversation, Message
+from trainer.tasks.hf.chat.messages import END_THINK, QUESTION, THINK, Conversation, Message
 
 # A template that asks for the day gets this one, so that a row has the same tokens on any day.
 PINNED_DAY = datetime(2025, 1, 1)
@@ -89,9 +89,12 @@ class ChatTemplate:
             return reply
         header = prompt[len(shared_start(prompt, self.render(history))) :]
         if len(only_in_prompt) > len(header):
-            if not (header.strip() and header in written):
-                raise TemplateRefusal("its prompt for a reply is unlike what it writes before one")
-            return written.partition(header)[2]
+            if header.strip() and header in written:
+                return written.partition(header)[2]
+            alone = self.exchange(Conversation([QUESTION, message])).reply if earlier else ""
+            if alone and whole.endswith(alone):
+                return alone
+            raise TemplateRefusal("its prompt for a reply is unlike what it writes before one")
         if message.reasoning and not prompt.rstrip().endswith(THINK):
             # The prompt has closed the place for reasoning, so the model cannot write any.
             bare = replace(message, reasoning="", think_block="")
