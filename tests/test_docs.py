@@ -58,6 +58,8 @@ def workplace(tmp_path_factory):
             write_csv(folder / place / f"{name}.tsv", rows, delimiter="\t")
             write_jsonl(folder / place / f"{name}.jsonl", pairs)
     write_jsonl(folder / "chats.jsonl", sums(20))
+    alpaca = [{"instruction": "count", "input": "one", "output": "two"}] * 10
+    write_jsonl(folder / "alpaca.json", alpaca)
     (folder / "tickets.csv").write_text(blocks("data.md", "csv")[0])
     tiny_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", "llama")
     tiny_model(folder / "sentence-transformers/all-MiniLM-L6-v2", "bert")

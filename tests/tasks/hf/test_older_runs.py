@@ -67,13 +67,29 @@ def test_a_released_run_keeps_its_wrong_tokens_and_is_warned(
     assert shown(run)[0]["trained"] == wrong
 
 
-@pytest.mark.parametrize("name", ["lora_chat", "packed_text", "responses"])
-def test_a_released_run_with_right_tokens_is_not_warned(name, tmp_path, capsys):
+def test_a_released_run_with_right_tokens_is_not_warned(
+    models, tmp_path, capsys, start_as_released
+):
+    run = tmp_path / "run"
+    start_as_released(
+        models("llama"), CASES / "system_message.jsonl", run, "task.messages=messages"
+    )
+    trainer.run([f"resume={run}"])
+    assert "release 0.1.0" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [("lora_chat", "18 of 36"), ("packed_text", "20 of 60"), ("responses", "14 of 40")],
+)
+def test_the_runs_of_the_release_are_shown_with_a_warning(name, wrong, tmp_path, capsys):
     folder = shutil.copytree(FIXTURES / name, tmp_path / "moved")
     moved = [f"task.train={folder}/train.jsonl", f"task.model={folder}/base"]
     moved += [f"task.val={path}" for path in folder.glob("val.*")]
     assert printed("show", f"resume={folder}/run", *moved)
-    assert "Warning" not in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert f"those of {wrong} rows are wrong" in said
+    assert "is not what this run was trained with" not in said
     if name == "lora_chat":
         with pytest.raises(ConfigError, match=r"cannot take this task\.chat_template"):
             trainer.run([f"resume={folder}/run", *moved, f"task.chat_template={CASES}/plain.jinja"])

@@ -67,7 +67,7 @@ class ColumnUse:
                 f"{did_you_mean(name, self.filled)} Set {setting} to one of them."
             )
 
-    def unused(self) -> tuple[list[str], list[str]]:
+    def unused(self, advise: bool) -> tuple[list[str], list[str]]:
         """Warnings about columns that look like content, and a note that names the others."""
         read = {fold(column.name) for column in self.read}
         warnings, others = [], []
@@ -75,10 +75,8 @@ class ColumnUse:
             if not count or fold(name) in read:
                 continue
             if advice := self._how_to_use(name):
-                filled = counted(count, "row")
-                warnings.append(
-                    f"the column {name!r} is not used, but is filled in {filled}. {advice}"
-                )
+                fact = f"the column {name!r} is not used, but is filled in {counted(count, 'row')}."
+                warnings.append(f"{fact} {advice}" if advise else fact)
             else:
                 others.append(name)
         return warnings, [f"columns that are not used: {listed(others)}"] if others else []

@@ -235,7 +235,7 @@ def _prepare(
         )
     if blank:
         request.note(f"{blank:,} of {total:,} rows have an empty text")
-    warnings, notes = columns.unused()
+    warnings, notes = columns.unused(advise=not older_run)
     request.notes += notes
     if training is None:
         preprocessor.adopt(facts)
@@ -255,8 +255,8 @@ def _prepare(
         why = f" ({'; '.join(warnings)})" if warnings else ""
         raise DataError(f"{table.key} holds no text{why}. Check the file and the column's name.")
     if older_run:
-        # Such a run cannot follow advice about columns, and its checksum is the released one.
-        warnings, facts["content"] = older_run.take_warnings(), facts["content_by_batch"]
+        warnings += older_run.take_warnings()
+        facts["content"] = facts["content_by_batch"]  # Its fingerprint is the released one too.
     if (share := facts["unknown"] / facts["tokens"]) > NOTABLE_UNKNOWN_SHARE:
         request.note(f"{share:.1%} of the tokens stand for text that the tokenizer lacks")
     files = [str(path) for path in table.files]

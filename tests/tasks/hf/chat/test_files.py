@@ -67,6 +67,7 @@ def test_every_form_and_format_gives_the_same_tokens(show, chat_model, tmp_path,
         ]
         paths += [write_jsonl(tmp_path / f"{name}.jsonl", rows)]
         paths += [write_csv(tmp_path / f"{name}.csv", cells)]
+        paths += [write_csv(tmp_path / f"{name}-as-pandas-writes.csv", rows)]
         paths += [tmp_path / f"{name}.json", tmp_path / f"{name}.parquet"]
         paths[-2].write_text(json.dumps(rows, indent=1, sort_keys=True))
         pq.write_table(pa.Table.from_pylist(rows), paths[-1])
@@ -103,6 +104,11 @@ def test_a_null_argument_is_kept_in_text_and_reported_in_an_object():
     (message,) = read({"role": "assistant", "tool_calls": calls})
     found = [(call.arguments, call.lost_nulls) for call in message.calls]
     assert found == [({"a": None}, False), ({}, True)]
+
+
+def test_a_cell_of_broken_json_is_refused_with_the_cause():
+    with pytest.raises(DataError, match=r"line 7: .* is not valid JSON \(Expecting ','"):
+        read_messages('[{"role": "user"]', Row(RowSource("a.csv"), 7, [], {}), "messages", ())
 
 
 def test_results_find_their_calls_by_id():

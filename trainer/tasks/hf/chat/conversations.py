@@ -34,6 +34,7 @@ TRUNCATED = "replies that lie beyond task.max_length, and are not trained (raise
 UNTRAINED = "conversations that are left out, because every reply has weight 0"
 UNANSWERED = "messages that are left out, because no trained reply follows them"
 UNPROMPTED = "replies that open a conversation, and so are context but are not trained"
+EMPTY = "messages from the user that are empty"
 NULLS = "tool calls whose null arguments are left out (give arguments as JSON text to keep them)"
 STOPS_EARLY = "replies with an end token inside, at which generation would stop"
 
@@ -198,6 +199,7 @@ class Conversations(CausalPreprocessor):
             self._counts[UNTRAINED] += 1
         if messages[0].role == "assistant":
             self._counts[UNPROMPTED] += 1
+        self._counts[EMPTY] += sum(m.role == "user" and not m.content.strip() for m in messages)
         self._counts[NULLS] += sum(call.lost_nulls for each in messages for call in each.calls)
         return len(turns)
 

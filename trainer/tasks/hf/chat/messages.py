@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from trainer.data.cells import text_of
-from trainer.data.rows import Row
+from trainer.data.rows import Row, fold
 from trainer.errors import DataError
 from trainer.tasks.hf.chat.tools import Call, Tool, as_json, from_json, read_calls
 from trainer.utils.formatting import quoted
@@ -66,7 +66,7 @@ def read_message(given: dict[str, Any], row: Row, column: str, tools: Sequence[T
     # Parquet gives every message the fields of all the others, as nulls.
     fields = {key: value for key, value in given.items() if value is not None}
     written_role = fields.pop("role", None) or fields.pop("from", None)
-    kind = str(written_role).strip().lower()
+    kind = fold(str(written_role))
     if (role := ROLES.get(kind)) is None:
         raise DataError(
             f"{row.place}: a message has the role {quoted(written_role)}. Use system, user, "

@@ -4,6 +4,7 @@ Parquet gives each object the keys of all the others, in an order of its own and
 missing ones, and it stores whole numbers beside fractions as floats. So none of that may count.
 """
 
+import ast
 import datetime
 import json
 from collections.abc import Sequence
@@ -31,18 +32,31 @@ class Call(NamedTuple):
 
 
 def from_json(value: Any, row: Row) -> Any:
-    """What a text holds as JSON. Any other value is returned as it is."""
+    """What a text holds as JSON, or as pandas writes a list. Anything else is left as it is."""
     if not isinstance(value, str):
         return value
     try:
         value = json.loads(value)
     except RecursionError:
         raise too_deep(row.place) from None
-    except ValueError:
-        return value
+    except ValueError as error:
+        start = "".join(value[:100].split())
+        if start.startswith(("[{'", "{'")):
+            value = _python_literal(value)
+        if isinstance(value, str) and start.startswith("[{"):
+            raise DataError(
+                f"{row.place}: the list {quoted(value)} is not valid JSON ({error}). Correct it."
+            ) from None
     if is_too_deep(value):
         raise too_deep(row.place)
     return value
+
+
+def _python_literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
 
 
 def as_json(value: Any, row: Row) -> str:
