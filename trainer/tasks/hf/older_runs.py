@@ -41,7 +41,8 @@ class OlderRun:
         _refuse_new_settings(current)
         self.current = self.released = current
         if form := RELEASED_FORMS.get(type(current)):
-            self.released = form(**{f.name: getattr(current, f.name) for f in fields(form)})
+            names = [field.name for field in fields(form) if field.init]
+            self.released = form(**{name: getattr(current, name) for name in names})
         if isinstance(self.released, released.ReleasedConversations) and "day" in assets:
             self.released.day = date.fromisoformat(assets["day"])
         self._rows = self._wrong = 0

@@ -47,7 +47,8 @@ def marked(line):
             "tool_round",
             "last_reply_thinks",
             [
-                f"<|turn|>user:Rain in Oslo?<|end|><|turn|>assistant:[[<think></think>{CALL}<|end|>]]",
+                "<|turn|>user:Rain in Oslo?<|end|>"
+                f"<|turn|>assistant:[[<think></think>{CALL}<|end|>]]",
                 f"<|turn|>user:Rain in Oslo?<|end|><|turn|>assistant:{CALL}<|end|>"
                 "<|turn|>tool:dry<|end|><|turn|>assistant:[[<think></think>No.<|end|>]]",
             ],
@@ -116,7 +117,7 @@ def test_a_template_without_tool_calls_is_refused_and_the_way_out_works(show):
     ("written", "lost"),
     [
         ("{{ m.content if m.role != 'system' }}", "system text"),
-        ("{{ m.content if loop.first or loop.last }}", "the user's text"),
+        ("{{ m.content if m.role != 'user' or messages[0].role != 'system' }}", "the user's text"),
         ("{{ m.content.split('---')[0] }}", "all of the assistant's text"),
         ("{{ m.content.split('</think>')[-1] }}", "reasoning"),
     ],
