@@ -91,7 +91,8 @@ class Conversations(CausalPreprocessor):
             ) from None
 
     def cache_key(self, training: TrainingFacts) -> Any:
-        return [self.writer.source, self.writer.stops, self.tokenizer.special_tokens_map]
+        writer = self.writer
+        return [writer.source, writer.ends, vars(writer.closing), self.tokenizer.special_tokens_map]
 
     def survey(self, rows: Iterator[Row], folder: Path, training: TrainingFacts) -> dict[str, Any]:
         if training is not None or not (switch := markers.thinking_switch(self.writer.template)):
@@ -160,7 +161,7 @@ class Conversations(CausalPreprocessor):
         """A reply whose prompt is too long is left out, unless the row would then have none."""
         sequences: list[_Sequence] = []
         limit, left = self.token_limit, self._count_unused(conversation)
-        stops = {*self.stop_ids(), *self.tokenizer.convert_tokens_to_ids(self.writer.stops)}
+        stops = set(self.tokenizer.convert_tokens_to_ids(self.writer.ends))
         for continues, prompt, reply in self.writer.replies(conversation):
             sequence = sequences[-1] if continues else _Sequence()
             if not continues:

@@ -7,7 +7,7 @@ from trainer.tasks.hf.chat.messages import REASONING_FIELDS, Conversation, Messa
 from trainer.tasks.hf.chat.tools import Call, Tool
 
 
-class Dialect(NamedTuple):
+class ChatDialect(NamedTuple):
     """The defaults are the forms that transformers documents."""
 
     content: Literal["text", "parts"] = "text"

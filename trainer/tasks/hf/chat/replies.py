@@ -41,9 +41,9 @@ class ReplyWriter:
         given = ChatTemplate(self.source, self.tokenizer.special_tokens_map)
         self.template = markers.in_its_dialect(given)
         self.closing = find_closing(self.template, self.tokenizer, self.stops)
-        closers = filter(None, [self.closing.stop, self.closing.call_stop])
-        self.closing_ids = self.tokenizer.convert_tokens_to_ids(list(closers))
-        self._ends = [*self.stops, self.closing.stop]
+        closers = list(filter(None, [self.closing.stop, self.closing.call_stop]))
+        self.closing_ids = self.tokenizer.convert_tokens_to_ids(closers)
+        self.ends = sorted({*self.stops, *closers})  # The tuned model's generation ends at these.
         self._dropped: dict[Hashable, markers.Dropped] = {}
         self.unused_fields: Counter[str] = Counter()
 
@@ -108,7 +108,7 @@ class ReplyWriter:
         messages = list(conversation.messages)
         for turn, message in enumerate(messages):
             if message.role == "assistant":
-                content = without_ending(message.content, self._ends)
+                content = without_ending(message.content, self.ends)
                 if content != message.content:
                     messages[turn] = replace(message, content=content)
         return conversation._replace(messages=messages)

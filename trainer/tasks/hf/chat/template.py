@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from trainer.data.hub import first_line
-from trainer.tasks.hf.chat.dialect import Dialect, completed
+from trainer.tasks.hf.chat.dialect import ChatDialect, completed
 from trainer.tasks.hf.chat.messages import END_THINK, QUESTION, THINK, Conversation, Message
 
 # A template that asks for the day gets this one, so that a row has the same tokens on any day.
@@ -32,7 +32,7 @@ class Exchange(NamedTuple):
 class ChatTemplate:
     source: TemplateSource
     variables: Mapping[str, Any]  # Such as bos_token.
-    dialect: Dialect = field(default_factory=Dialect)
+    dialect: ChatDialect = field(default_factory=ChatDialect)
 
     def render(self, conversation: Conversation, then_reply: bool = False) -> str:
         try:
