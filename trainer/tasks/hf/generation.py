@@ -4,13 +4,16 @@ import inspect
 import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from trainer.data.cells import text_of
 from trainer.data.rows import Row
 from trainer.errors import ConfigError, DataError
 from trainer.task import AnsweredPrompt, Sampling
+from trainer.tasks.hf.columns import OptionalColumn
 from trainer.tasks.hf.preprocessor import Preprocessor
 from trainer.tasks.hf.source import ModelSource, quiet
 from trainer.tasks.hf.tokens import IGNORED, TokenRow, by_length, model_inputs
@@ -33,8 +36,17 @@ READING_DECODER_TOKENS = {
 }
 
 
+@dataclass(eq=False, kw_only=True)
 class PromptPreprocessor(Preprocessor):
     """A form of data for a model that writes text."""
+
+    reports_unused_columns = True
+
+    more_prompt_columns: Sequence[OptionalColumn] = ()  # They follow the first of `columns`.
+
+    @property
+    def optional_columns(self) -> list[OptionalColumn]:
+        return list(self.more_prompt_columns)
 
     @abstractmethod
     def prompts(self, rows: list[Row], new_tokens: int) -> list[list[int]]:
@@ -59,8 +71,15 @@ class PromptPreprocessor(Preprocessor):
                 "model that writes text. Choose one that is, or use task=classify."
             )
 
+    def prompt_of(self, row: Row) -> str:
+        """The prompt's columns, joined by a blank line, without those that are empty."""
+        if not self.more_prompt_columns:
+            return self.text_at(row, 0)
+        more = [text_of(column.of(row), row, column.name) for column in self.more_prompt_columns]
+        return "\n\n".join(text for text in (self.text_at(row, 0), *more) if text.strip())
+
     def prompt_and_response(self, row: Row) -> tuple[str, str]:
-        prompt, response = self.text_at(row, 0), self.text_at(row, 1)
+        prompt, response = self.prompt_of(row), self.text_at(row, 1)
         if not response.strip():
             name = self.columns[1].name
             raise DataError(f"{row.place}: {name} is empty. Give the row a response, or remove it.")
