@@ -8,10 +8,12 @@ from trainer.parallel.device import choose_device
 from trainer.parallel.engine import Engine
 from trainer.parallel.world import World
 from trainer.runs.build import make_evaluator
+from trainer.runs.caps import make_fitter
 from trainer.runs.choices import apply_choices, choose_after_training
 from trainer.runs.loaders import make_loader
 from trainer.runs.trained import TrainedRun
 from trainer.training.precision import Precision
+from trainer.training.progress import Progress
 from trainer.utils.formatting import json_safe
 
 
@@ -24,5 +26,7 @@ def evaluate(run: str, which: str | None, words: Sequence[str]) -> None:
     engine = Engine(task, model, world, config.parallel)
     choices = choose_after_training(config, task, model, trained.checkpoint.read("run"))
     apply_choices(loader, choices, world.device.type)
-    metrics = make_evaluator(engine, loader, Precision(config.amp, world.device), config)() or {}
+    fitter = make_fitter(loader, [loader], config, choices, Progress())
+    precision = Precision(config.amp, world.device)
+    metrics = make_evaluator(engine, loader, precision, config, fitter)() or {}
     print(json.dumps(json_safe({"step": trained.checkpoint.step, "rows": len(loader), **metrics})))

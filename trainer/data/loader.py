@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from trainer.data.microbatches import Rows, Splitter
+from trainer.data.microbatches import Cap, Rows, Splitter
 from trainer.errors import ConfigError, DataError
 from trainer.task import Task
 from trainer.utils.batches import map_tensors
@@ -36,14 +36,19 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class RankBatch:
-    """This rank's part of one global batch. The counts are over all ranks."""
+    """This rank's part of one global batch. The rows and the counts are over all ranks."""
 
     number: int
     micro_batches: list[MicroBatch]
     most_micro_batches: int  # The largest number that any one rank has.
-    rows: int
+    all_rows: Rows
     tokens: int
     padded_tokens: int
+    cap: Cap | None  # It was cut under this cap.
+
+    @property
+    def rows(self) -> int:
+        return len(self.all_rows)
 
     def pin_memory(self) -> "RankBatch":
         pinned = [replace(each, batch=map_tensors(_pin, each.batch)) for each in self.micro_batches]
@@ -64,6 +69,7 @@ class BatchLoader:
     workers: int
     pinned: bool
     per_row: bool = False  # Each row is then read under a seed of its own.
+    cap: Cap | None = None  # It may change at any time, and holds from the next batch on.
 
     def __post_init__(self) -> None:
         self._draws = False
@@ -75,12 +81,12 @@ class BatchLoader:
     def load(self, batches: Iterable[GlobalBatch]) -> Iterator[Iterator[RankBatch]]:
         """Yields this rank's part of each global batch. The workers end with the block."""
         if not self.workers:
-            yield (self[each].pin_memory() if self.pinned else self[each] for each in batches)
+            yield (self[each] for each in batches)
             return
         loader: Any = DataLoader(
-            self,  # type: ignore[arg-type]
+            _InWorkers(self),  # type: ignore[arg-type]
             batch_size=None,
-            sampler=batches,
+            sampler=((each, self.cap) for each in batches),
             collate_fn=_Pickled,
             num_workers=self.workers,
             pin_memory=self.pinned,
@@ -92,23 +98,32 @@ class BatchLoader:
         )
         loaded = iter(loader)
         try:
-            yield loaded
+            # The workers are ahead, so a few batches arrive as they were cut under an older cap.
+            yield (b if b.cap == self.cap else self[b.number, b.all_rows] for b in loaded)
         finally:
             stop_workers(loaded, kill=isinstance(sys.exception(), KeyboardInterrupt))
 
     def __getitem__(self, global_batch: GlobalBatch) -> RankBatch:
+        """Loads it in this process."""
+        batch = self.rank_batch(global_batch, self.cap)
+        return batch.pin_memory() if self.pinned else batch
+
+    def rank_batch(self, global_batch: GlobalBatch, cap: Cap | None) -> RankBatch:
         number, rows = global_batch
-        by_rank = self.splitter.split(rows)
+        by_rank = self.splitter.within(cap, self.lengths).split(rows)
         seed = derive(self.seed, "load", self.split, number, self.rank)
         micro_batches = self.micro_batches(by_rank[self.rank], number, seed)
         tokens = padded = 0
-        if (lengths := self.lengths) is not None:
-            tokens = padded = int(lengths[rows].sum())
-            if not self.splitter.unpadded_tokens:
-                padded = sum(
-                    len(part) * int(lengths[part].max()) for own in by_rank for part in own
-                )
-        return RankBatch(number, micro_batches, max(map(len, by_rank)), len(rows), tokens, padded)
+        if self.lengths is not None:
+            tokens = int(self.lengths[rows].sum())
+            padded = sum(self.tokens_in(part) for own in by_rank for part in own)
+        return RankBatch(number, micro_batches, max(map(len, by_rank)), rows, tokens, padded, cap)
+
+    def tokens_in(self, micro_batch: Rows) -> int:
+        """How many tokens its pass computes, padding included."""
+        assert self.lengths is not None
+        lengths = self.lengths[micro_batch]
+        return int(lengths.sum() if self.splitter.unpadded_tokens else len(lengths) * lengths.max())
 
     @cached_property
     def filler(self) -> MicroBatch:
@@ -170,6 +185,16 @@ class BatchLoader:
         if whole is not self.dataset:
             places = places[np.asarray(self.dataset.indices)]
         return whole.tensors, places
+
+
+@dataclass(frozen=True)
+class _InWorkers:
+    """A worker has a copy of the loader from its start, so each request brings the current cap."""
+
+    loader: BatchLoader
+
+    def __getitem__(self, request: tuple[GlobalBatch, Cap | None]) -> RankBatch:
+        return self.loader.rank_batch(*request)
 
 
 def weigh(task: Task, batch: Any, rows: int) -> float:

@@ -2,10 +2,12 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
+
+from trainer.utils.formatting import counted
 
 Rows = NDArray[np.int64]
 
@@ -13,6 +15,21 @@ Rows = NDArray[np.int64]
 PASS_COST = {"cpu": 100.0, "mps": 1000.0, "cuda": 4000.0}
 # Without padding nothing is gained by a cut, and passes are only kept from taking much memory.
 TOKENS_PER_PASS = {"cpu": 768, "mps": 4096, "cuda": 16384}
+
+
+@dataclass(frozen=True)
+class Cap:
+    """The most that a micro-batch may hold, after a larger one has run out of memory."""
+
+    unit: str  # It is "tokens" where the task gives lengths, and otherwise "rows".
+    size: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.size, int) or self.size < 1:
+            raise ValueError(f"A cap's size must be a count, not {self.size!r}.")
+
+    def __str__(self) -> str:
+        return counted(self.size, self.unit.removesuffix("s"))
 
 
 @dataclass(frozen=True)
@@ -25,15 +42,29 @@ class Splitter:
     pass_cost: float = 0.0
     max_tokens: int | None = None
     unpadded_tokens: int | None = None  # If passes are padding-free, this is their usual limit.
+    max_rows: int | None = None  # It adds micro-batches, where rows are not cut by length.
+
+    def within(self, cap: Cap | None, lengths: Rows | None) -> "Splitter":
+        """A cap in tokens cuts by length, whatever the config asked for."""
+        if cap is None:
+            return self
+        if cap.unit == "rows":
+            return replace(self, max_rows=cap.size)
+        return replace(self, lengths=lengths, max_tokens=cap.size)
 
     def split(self, rows: Rows) -> list[list[Rows]]:
         """Each rank's micro-batches. None is empty, so a rank may have none."""
         if self.lengths is None:
-            return [_evenly(own, self.micro_batches) for own in _equal_parts(rows, self.ranks)]
+            return [_evenly(own, self._count(own)) for own in _equal_parts(rows, self.ranks)]
         rows = rows[np.argsort(-self.lengths[rows], kind="stable")]
         by_rank = _balance(rows, self.lengths[rows].tolist(), self.ranks)
         cut = self._fill if self.unpadded_tokens else self._cut
         return [cut(own, self.lengths[own]) for own in by_rank]
+
+    def _count(self, rows: Rows) -> int:
+        if self.max_rows is None:
+            return self.micro_batches
+        return max(self.micro_batches, -(-len(rows) // self.max_rows))
 
     def _fill(self, rows: Rows, lengths: Rows) -> list[Rows]:
         """Makes micro-batches of about equal tokens within the limit. A longer row stands alone."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from trainer.parallel.launchers import RankInfo, launcher_rank
 from trainer.parallel.rendezvous import connect
 
 T = TypeVar("T")
+PendingSum = Callable[[], float]  # A call waits for the sum, unless it has arrived.
 
 # How long to wait for a rank that prepares data or writes a checkpoint.
 PATIENCE = timedelta(days=1)
@@ -38,10 +40,20 @@ class World:
         return self.rank == 0
 
     def sum(self, values: Sequence[float]) -> Sequence[float]:
-        return values if self.size == 1 else self._reduce(values, dist.ReduceOp.SUM)
+        return values if self.size == 1 else list(map(sum, self._start_exchange(values)()))
 
     def max(self, values: Sequence[float]) -> Sequence[float]:
-        return values if self.size == 1 else self._reduce(values, dist.ReduceOp.MAX)
+        return values if self.size == 1 else list(map(max, self._start_exchange(values)()))
+
+    def start_sum(self, value: float | torch.Tensor) -> PendingSum:
+        """Adds up a number in the background. Every rank must later ask for the result."""
+        if self.size == 1:
+            return lambda: float(value)
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            # Reading it now would stall the device, so it is sent when the sum is asked for.
+            return cache(lambda: self.sum([float(value)])[0])
+        arrived = self._start_exchange([float(value)])
+        return cache(lambda: sum(arrived()[0]))
 
     def gather(self, value: T, group: Any = None) -> list[T]:
         values = [value] * self.size
@@ -94,10 +106,20 @@ class World:
             raise outcome[1]
         return result
 
-    def _reduce(self, values: Sequence[float], how: Any) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, how, group=self.control)
-        return tensor.tolist()
+    def _start_exchange(self, values: Sequence[float]) -> Callable[[], list[list[float]]]:
+        """Sends these to every rank. The call that it returns gives each value from all ranks.
+
+        That takes one hop, where gloo's all-reduce goes round a ring twice.
+        """
+        sent = torch.tensor([values] * self.size, dtype=torch.float64)
+        received = torch.empty_like(sent)
+        work = dist.all_to_all_single(received, sent, group=self.control, async_op=True)
+
+        def arrived() -> list[list[float]]:
+            work.wait()
+            return received.T.tolist()
+
+        return arrived
 
 
 def own_rank() -> RankInfo | None:

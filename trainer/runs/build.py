@@ -11,12 +11,14 @@ from torch import nn
 from trainer.config.schema import Config, flatten
 from trainer.data.fingerprint import fingerprint_of, start_alike
 from trainer.data.loader import BatchLoader
+from trainer.data.microbatches import Cap
 from trainer.data.sampler import Sampler
 from trainer.errors import ConfigError, DataError
 from trainer.parallel.device import device_type
 from trainer.parallel.engine import Engine
 from trainer.parallel.selection import make_engine
 from trainer.parallel.world import World
+from trainer.runs.caps import start_fitters
 from trainer.runs.checks import check_model, check_run
 from trainer.runs.choices import apply_choices, choose
 from trainer.runs.loaders import make_loader
@@ -24,6 +26,7 @@ from trainer.runs.recipes import Recipes
 from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
 from trainer.training.evaluation import Evaluator, Monitor
+from trainer.training.fitting import Fitter
 from trainer.training.gradients import accumulate_embeddings_sparsely
 from trainer.training.precision import Precision
 from trainer.training.progress import Progress
@@ -42,8 +45,12 @@ def build(
     world: World,
     reached: Progress | None = None,
     saved: Mapping[str, Any] | None = None,
+    noted: Mapping[str, Cap] | None = None,
 ) -> Training:
-    """A run at its start. A resume gives how far it has come, and its checkpoint's part "run"."""
+    """A run at its start. A resume gives how far it has come, and its checkpoint's part "run".
+
+    `noted` has the caps that a launch which ran out of memory has asked for.
+    """
     config, task = recipes.config, recipes.task
     precision = Precision(config.amp, world.device)
     train, val = world.main_first(
@@ -64,11 +71,13 @@ def build(
         start_from(config.init_from, task, model)
     check_model(model, precision)
     choices = choose(config, task, model, train, precision, world, saved)
-    for loader in filter(None, (train, val)):
+    loaders, so_far = [train, val] if val else [train], reached or Progress()
+    for loader in loaders:
         apply_choices(loader, choices, device_type(config.device))
+    fitters = start_fitters(loaders, config, choices, so_far, saved, noted or {})
     engine, optimizer = _engine_and_optimizer(recipes, model, train, world)
 
-    evaluator = make_evaluator(engine, val, precision, config) if val else None
+    evaluator = make_evaluator(engine, val, precision, config, fitters["val"]) if val else None
     monitor = _monitor(config, task, evaluator)
     schedule = Schedule(
         recipes.scheduler, optimizer, total_steps, monitor.mode if monitor else "min"
@@ -88,7 +97,8 @@ def build(
         eval_every=_eval_every(config, sampler, total_steps),
         identity=identity,
         choices=choices,
-        progress=reached or Progress(),
+        progress=so_far,
+        fitter=fitters["train"],
     )
     check_run(training, recipes.scheduler.entry.name)
     return training
@@ -111,9 +121,10 @@ def build_model(task: Task, seed: int) -> nn.Module:
 
 
 def make_evaluator(
-    engine: Engine, val: BatchLoader, precision: Precision, config: Config
+    engine: Engine, val: BatchLoader, precision: Precision, config: Config, fitter: Fitter
 ) -> Evaluator:
-    return Evaluator(engine, val, precision, config.eval.batch_size or config.train.batch_size)
+    batch_size = config.eval.batch_size or config.train.batch_size
+    return Evaluator(engine, val, precision, batch_size, fitter)
 
 
 def calibrate(training: Training) -> None:

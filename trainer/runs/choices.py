@@ -13,9 +13,10 @@ from trainer.errors import ConfigError
 from trainer.parallel.device import device_type
 from trainer.parallel.world import World
 from trainer.task import Task
+from trainer.training.out_of_memory import failed_allocation
 from trainer.training.precision import Precision
-from trainer.training.split_trial import BATCH_NORM, SplitFindings, try_splitting
-from trainer.training.step import Choices
+from trainer.training.split_trial import BATCH_NORM, MOST_ROWS, SplitFindings, try_splitting
+from trainer.training.step import UNTRIED, Choices
 from trainer.utils.console import log
 
 
@@ -44,7 +45,9 @@ def choose(
             *(100 * findings.difference, findings.cause),
         )
     why_per_process = _why_per_process(config, findings, loader.task is not task)
-    return Choices(why_per_process, findings.draws_per_step and not why_per_process, why_padded)
+    draws_per_step = findings.draws_per_step and not why_per_process
+    why_unsplittable = UNTRIED if findings.failed else findings.cause
+    return Choices(why_per_process, draws_per_step, why_padded, why_unsplittable)
 
 
 def settle_padding(
@@ -101,11 +104,15 @@ def _findings(
 ) -> SplitFindings:
     # No pass of the trial may need much more memory than one of the run's own.
     most_rows = config.train.batch_size // (world.size * loader.splitter.micro_batches)
-    try:
-        return try_splitting(loader, model, most_rows, precision.autocast)
-    except Exception as error:  # If the fault is real, the first step will meet it and report it.
-        log.debug("The trial of a split failed: %r", error)
-        return SplitFindings(not_per_row=f"a trial on a few rows raised {type(error).__name__}")
+    while True:
+        try:
+            return try_splitting(loader, model, most_rows, precision.autocast)
+        except Exception as error:  # If the fault is real, the first step will meet and report it.
+            log.debug("The trial of a split failed: %r", error)
+            if not failed_allocation(error) or most_rows <= 2:
+                reason = f"a trial on a few rows raised {type(error).__name__}"
+                return SplitFindings(not_per_row=reason, failed=True)
+        most_rows = min(most_rows, MOST_ROWS) // 2
 
 
 def _why_per_process(config: Config, findings: SplitFindings, over_gpus: bool) -> str | None:

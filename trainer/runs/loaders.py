@@ -43,8 +43,9 @@ def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLo
 
 
 def _splitter(accum: Accum, lengths: Rows | None, world: World, split: str) -> Splitter:
+    cost = PASS_COST[world.device.type] if accum.pass_cost is None else accum.pass_cost
     if accum.name != "auto":
-        return Splitter(world.size, accum.steps)
+        return Splitter(world.size, accum.steps, pass_cost=cost)  # A cap in tokens needs the cost.
     if lengths is None:
         if split == "train" and (accum.max_tokens or accum.pass_cost is not None):
             raise ConfigError(
@@ -57,5 +58,4 @@ def _splitter(accum: Accum, lengths: Rows | None, world: World, split: str) -> S
             f"accum.max_tokens={accum.max_tokens} is less than the longest {split} row, "
             f"{lengths.max()} tokens. Raise it, or shorten the rows."
         )
-    cost = PASS_COST[world.device.type] if accum.pass_cost is None else accum.pass_cost
     return Splitter(world.size, lengths=lengths, pass_cost=cost, max_tokens=accum.max_tokens)

@@ -183,6 +183,8 @@ def _batch(training: Training) -> str:
     splitter, sampler = training.loader.splitter, training.sampler
     rows, processes = min(sampler.batch_size, sampler.rows), counted(splitter.ranks, "process")
     step = f"{counted(rows, 'row')} per step"
+    if training.loader.cap:
+        return f"{step} over {processes}, in micro-batches of at most {training.loader.cap}"
     if splitter.lengths is not None and splitter.unpadded_tokens:
         size = f"up to {splitter.max_tokens or splitter.unpadded_tokens:,} tokens"
         return f"{step} over {processes}, in micro-batches of {size}"

@@ -10,6 +10,7 @@ from trainer.checkpoint.format import Checkpoint
 from trainer.config.changes import Changes
 from trainer.config.roles import Role, TaskDeclaration
 from trainer.config.schema import keys_with
+from trainer.data.microbatches import Cap
 from trainer.errors import ConfigError, TrainerError
 from trainer.optim.build import OptimizerRecipe
 from trainer.parallel.world import World
@@ -25,11 +26,13 @@ _USUAL_PATHS = ("train", "val", "model")
 _FIXED_IN_TORCH = ("initial_accumulator_value",)
 
 
-def resume(recipes: Recipes, world: World, checkpoint: Checkpoint) -> Training:
+def resume(
+    recipes: Recipes, world: World, checkpoint: Checkpoint, noted: Mapping[str, Cap] | None = None
+) -> Training:
     saved, old_schedule = checkpoint.read("run"), checkpoint.read("schedule")
     changes = Changes.between(saved["config"], recipes.config)
     _check_settings(recipes, saved, changes)
-    training = build(recipes, world, Progress.restored(checkpoint.read("progress")), saved)
+    training = build(recipes, world, Progress.restored(checkpoint.read("progress")), saved, noted)
     new_validation = _check_content(saved["identity"]["content"], training.identity["content"])
     _check_length(training, old_schedule["total_steps"], changes)
 

@@ -14,6 +14,7 @@ from trainer.loggers.history import History
 from trainer.loggers.terminal import Terminal
 from trainer.parallel.world import World, join
 from trainer.runs.build import build, calibrate
+from trainer.runs.caps import leaving_a_note, read_note, report_caps
 from trainer.runs.claim import ClaimedFolder
 from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.recipes import Recipes
@@ -52,9 +53,10 @@ def train(
         if summary := world.on_main(lambda: claimed.summary_if_complete(config)):
             log.info("The run in %s is complete, so there is nothing to do.", claimed.folder.path)
             return RunResult(summary)
-        training = _build_or_resume(recipes, world, claimed)
-        announce(claimed.folder)
-        result = _run_loop(recipes, training, claimed, shown, started)
+        with leaving_a_note(claimed.folder, config):
+            training = _build_or_resume(recipes, world, claimed)
+            announce(claimed.folder)
+            result = _run_loop(recipes, training, claimed, shown, started)
         report_end(result.summary, config, recipes.task, request.in_sweep)
         return result
 
@@ -62,8 +64,13 @@ def train(
 @collected_rarely()
 def _build_or_resume(recipes: Recipes, world: World, claimed: ClaimedFolder) -> Training:
     checkpoint = claimed.checkpoint
-    training = resume(recipes, world, checkpoint) if checkpoint else build(recipes, world)
+    noted = world.on_main(lambda: read_note(claimed.folder, recipes.config))
+    if checkpoint:
+        training = resume(recipes, world, checkpoint, noted)
+    else:
+        training = build(recipes, world, noted=noted)
     log.info("%s\n", as_table(facts(recipes, training) | {"folder": str(claimed.folder.path)}))
+    report_caps(training)
     stop_after, step = recipes.config.train.stop_after, training.progress.step
     if stop_after is not None and stop_after < step:
         raise ConfigError(f"train.stop_after={stop_after} has passed: the run is at step {step}.")

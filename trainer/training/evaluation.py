@@ -14,6 +14,7 @@ from trainer.data.loader import BatchLoader, MicroBatch, RankBatch
 from trainer.data.microbatches import Rows
 from trainer.errors import ConfigError, DataError, did_you_mean
 from trainer.parallel.engine import Engine
+from trainer.training.fitting import Fitter
 from trainer.training.precision import Precision
 from trainer.utils.console import progress
 from trainer.utils.modes import in_eval_mode
@@ -62,6 +63,7 @@ class Evaluator:
     loader: BatchLoader
     precision: Precision
     batch_size: int
+    fitter: Fitter
 
     def __call__(self, interrupted: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
         """The metrics, the same on every rank; `None` if it was `interrupted`."""
@@ -100,7 +102,7 @@ class Evaluator:
         seed_everything(
             derive(self.loader.seed, "evaluate", batch.number, world.rank), world.device
         )
-        scored = [self._score_micro_batch(each) for each in batch.micro_batches]
+        scored = self.fitter.compute_each(batch, self._score_micro_batch)
         for _ in range(needed - len(scored)):
             self._score_micro_batch(self.loader.filler)
         return scored

@@ -9,6 +9,7 @@ from pathlib import Path
 from trainer.callback import Run
 from trainer.errors import TrainerError, TrainingFailed
 from trainer.loggers.base import Logger
+from trainer.training.out_of_memory import RanOutOfMemory, Shortage, attempt
 from trainer.training.records import Recorder
 from trainer.training.saving import Saver, weights_are_finite
 from trainer.training.state import Training
@@ -67,7 +68,12 @@ class Loop:
     def _step(self, steps: Steps) -> None:
         started, progress = time.perf_counter(), self.progress
         rates = self.training.schedule.rates()
-        batch, result = next(steps)
+        try:
+            batch, result = next(steps)
+        except RanOutOfMemory as error:
+            if error.state_is_whole:
+                self._save_before_failing()
+            raise
         progress.step += 1
         progress.rows_seen += batch.rows
         self._unsaved = True
@@ -176,12 +182,17 @@ class Loop:
         """A fault in loading or evaluating leaves the state whole, so it is saved first."""
         try:
             yield
-        except Exception:
-            # Saving is collective, so one failed rank cannot do it alone.
-            if self.progress.step and self.world.size == 1:
-                with suppress(TrainerError, TrainingFailed):
-                    self._save()
+        except Exception as error:
+            if not isinstance(error, RanOutOfMemory) or error.state_is_whole:
+                self._save_before_failing()
             raise
+
+    def _save_before_failing(self) -> None:
+        # Saving is collective, so one failed rank cannot do it alone.
+        if self.progress.step and self.world.size == 1:
+            with suppress(TrainerError, TrainingFailed):
+                if isinstance(attempt(self._save), Shortage):
+                    log.warning("There is too little memory to save step %d.", self.progress.step)
 
     def _call_back(self, hook: str, *arguments: object) -> None:
         for name, callback in self.training.callbacks.items():

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from trainer.data.microbatches import Cap
 from trainer.errors import ConfigError
 
 
@@ -41,6 +42,17 @@ class Progress:
     best: dict[str, Any] | None = None  # Its step, metric and value.
     metrics: dict[str, float] = field(default_factory=dict)  # The latest value of each.
     window: RecordWindow = field(default_factory=RecordWindow)
+    # Each has the `step` from which it holds, the `split`, and the `cap`, which `None` lifts.
+    cap_changes: list[dict[str, Any]] = field(default_factory=list)
+
+    def change_cap(self, step: int, split: str, cap: Cap | None) -> None:
+        self.cap_changes.append({"step": step, "split": split, "cap": cap and asdict(cap)})
+        self.metrics = {k: v for k, v in self.metrics.items() if not k.startswith(f"{split}_cap_")}
+
+    def caps(self) -> dict[str, Cap]:
+        """The caps on micro-batches that are in force, by split."""
+        latest = {change["split"]: change["cap"] for change in self.cap_changes}
+        return {split: Cap(**cap) for split, cap in latest.items() if cap}
 
     def log(self, values: Mapping[str, Any]) -> None:
         self.window.logged |= loggable(values)

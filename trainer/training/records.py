@@ -56,7 +56,7 @@ class Recorder:
             record["loss_scale"] = scaler.get_scale()
         if progress.skipped:
             record["skipped"] = progress.skipped
-        self._write(record | window.logged)
+        self._write(record | self._cap_of("train") | window.logged)
         progress.window = RecordWindow()
 
     @contextmanager
@@ -68,11 +68,17 @@ class Recorder:
             yield
         finally:
             logged, window.logged = window.logged, for_training
-            self._write({**metrics, **logged})
+            self._write({**metrics, **self._cap_of("val"), **logged})
 
     def flush(self) -> None:
         for logger in self.loggers:
             logger.flush()
+
+    def _cap_of(self, split: str) -> dict[str, float]:
+        if not (cap := self.progress.caps().get(split)):
+            return {}
+        *_, step = (each["step"] for each in self.progress.cap_changes if each["split"] == split)
+        return {f"{split}_cap_{cap.unit}": cap.size, f"{split}_cap_step": step}
 
     def _write(self, values: Record) -> None:
         self.progress.metrics |= values

@@ -45,6 +45,7 @@ class SplitFindings:
     not_per_row: str | None = None  # It says why the randomness cannot follow the rows.
     draws_per_step: bool = False  # The model also draws for a whole pass, as LayerDrop does.
     replaces_fused_attention: bool = False
+    failed: bool = False  # The trial raised an error, so nothing is known.
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from trainer.parallel.engine import Engine
 from trainer.schedulers.schedule import Schedule
 from trainer.training.ema import WeightAverage
 from trainer.training.evaluation import Evaluator, Monitor
+from trainer.training.fitting import Fitter
 from trainer.training.flags import ModelFlags
 from trainer.training.precision import Precision
 from trainer.training.progress import Progress
@@ -42,6 +43,7 @@ class Training:
     identity: dict[str, Any]  # A resume must find this unchanged.
     choices: Choices
     progress: Progress
+    fitter: Fitter
 
     def __post_init__(self) -> None:
         train, engine = self.config.train, self.engine
@@ -55,7 +57,7 @@ class Training:
         self.optimizer_state = NamedOptimizerState(self.model, self.optimizer)
         self.flags = ModelFlags(self.model)
         parts = self.loader, self.precision, self.optimizer, self.schedule, self.ema
-        self.stepper = Stepper(engine, *parts, train.clip_norm, self.choices)
+        self.stepper = Stepper(engine, *parts, train.clip_norm, self.choices, self.fitter)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that a checkpoint holds, by part."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,19 +12,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.data.loader import BatchLoader, GlobalBatch, MicroBatch, RankBatch
+from trainer.data.microbatches import Rows
 from trainer.errors import ConfigError
 from trainer.parallel.engine import Engine
+from trainer.parallel.world import PendingSum
 from trainer.schedulers.schedule import Schedule
 from trainer.training.ema import WeightAverage
+from trainer.training.fitting import Fitter
 from trainer.training.gradients import clip, gradients_of, total_norm
+from trainer.training.out_of_memory import Shortage, attempt
 from trainer.training.precision import Precision
+from trainer.training.rollback import Rollback
 from trainer.utils.row_dropout import RowDropout, RowMasks
 from trainer.utils.seeding import derive, seed_everything
-from trainer.utils.torch_compat import is_saved_buffer, unsharded
+from trainer.utils.torch_compat import unsharded
 from trainer.utils.validation import parameters_of
 
-# A skipped step puts running statistics back. A larger buffer is too dear to copy at every step.
-LARGEST_STATISTIC = 1 << 16  # elements
+UNTRIED = "No trial has shown that this task may be split."
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Choices:
     why_per_process: str | None
     draws_per_step: bool  # Every micro-batch of a step then starts from the same seed.
     why_padded: str | None
+    why_unsplittable: str | None = UNTRIED  # It keeps a lack of memory from changing the split.
 
     @property
     def per_row(self) -> bool:
@@ -79,18 +85,18 @@ class Stepper:
     ema: WeightAverage | None
     clip_norm: float | None
     choices: Choices
+    fitter: Fitter
 
     def __post_init__(self) -> None:
         self._row_dropout = RowDropout(self.engine.model) if self.choices.per_row else None
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         self._needs_closure = needs_closure(self.optimizer)
-        # They are kept by owner and name, since a module may replace a buffer with a new tensor.
-        self._statistics = [
-            (module, name)
-            for module in self.engine.model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if is_saved_buffer(module, name) and buffer.numel() <= LARGEST_STATISTIC
-        ]
+        # Only a single process redoes a step, so several need no copy of the task's state.
+        task = self.engine.task if self.engine.world.size == 1 else None
+        self._rollback = Rollback(self.engine.model, task)
+        # If memory runs out, these say how far the step had come.
+        self._rows_in_pass: Rows | None = None
+        self._is_updating = False
 
     @contextmanager
     def steps(
@@ -105,25 +111,38 @@ class Stepper:
         """
 
         def take_steps(loaded: Iterator[RankBatch]) -> Steps:
+            compute = self._step if update else self._plain_gradient
             while True:
+                self._rollback.mark()
                 with while_loading():
                     batch = next(loaded, None)
                 if batch is None:
                     return
-                yield batch, self._step(batch) if update else self._plain_gradient(batch)
+                while isinstance(result := attempt(partial(compute, batch)), Shortage):
+                    self._prepare_to_redo(batch.number, result)
+                    with while_loading():
+                        batch = self.loader[batch.number, batch.all_rows]
+                self.fitter.settle(batch.number)
+                self._is_updating = False
+                yield batch, result
 
         with self.loader.load(batches) as loaded:
             yield take_steps(loaded)
         if not update:
             self._clear_gradients()
 
+    def _prepare_to_redo(self, step: int, shortage: Shortage) -> None:
+        """Undoes the step and lowers the cap on micro-batches, or else raises `RanOutOfMemory`."""
+        self._clear_gradients()
+        is_whole = not self._is_updating and self._rollback.restore()
+        self.fitter.lower(step, shortage, self._rows_in_pass, is_whole)
+        self._rollback.mark()
+
     def _step(self, batch: RankBatch) -> StepResult:
-        statistics = [getattr(module, name).detach().clone() for module, name in self._statistics]
         result = self._clipped_gradient(batch)
         if result.skipped:
             # The schedule stands still, and running statistics forget the batch too.
-            for (module, name), before in zip(self._statistics, statistics, strict=True):
-                getattr(module, name).data = before
+            self._rollback.restore_statistics()
             return result
         if result.weight:
             self._update(batch, result)
@@ -131,34 +150,37 @@ class Stepper:
         return result
 
     def _plain_gradient(self, batch: RankBatch) -> StepResult:
-        if weight := self._total_weight(batch):
-            self._accumulate(batch, weight, scaled=False)
-        return StepResult(weight)
+        weight, mean_loss = self._accumulate(batch, scaled=False)
+        return StepResult(weight, mean_loss())
 
     def _clipped_gradient(self, batch: RankBatch) -> StepResult:
-        if not (weight := self._total_weight(batch)):
+        weight, mean_loss = self._accumulate(batch)
+        if not weight:
             return StepResult()
-        loss = self._accumulate(batch, weight)
         with self.engine.using_weights("The task's penalty"):
             penalty = self._add_penalty()
         if not (gradients := gradients_of(self._parameters)):
             raise ConfigError("The task's loss does not depend on any trainable parameter.")
+        self._is_updating = True  # The loss scale is the first state to move on.
         self.precision.unscale(self.optimizer)
 
         # This is the step's one wait for the device.
-        own_loss, norm, *penalties = torch.stack([loss, total_norm(gradients), *penalty]).tolist()
-        (mean_loss,) = self.engine.world.sum([own_loss])
+        norm, *penalties = torch.stack([total_norm(gradients), *penalty]).tolist()
         clip(gradients, norm, self.clip_norm)
-        return StepResult(weight, mean_loss, sum(penalties), norm)
+        return StepResult(weight, mean_loss(), sum(penalties), norm)
 
-    def _total_weight(self, batch: RankBatch) -> float:
-        return self.engine.world.sum([sum(each.weight for each in batch.micro_batches)])[0]
+    def _accumulate(self, batch: RankBatch, scaled: bool = True) -> tuple[float, PendingSum]:
+        """Runs the micro-batches, and returns the weight and the mean loss over all ranks.
 
-    def _accumulate(self, batch: RankBatch, total_weight: float, scaled: bool = True) -> Tensor:
-        """Runs the micro-batches, and returns this rank's part of the mean loss."""
+        The ranks add up the weight during the first forward pass, and the loss during the last
+        backward pass.
+        """
         engine, world = self.engine, self.engine.world
         # A micro-batch without weight would give a loss of 0/0.
         micro_batches = [each for each in batch.micro_batches if each.weight]
+        total_weight = world.start_sum(sum(each.weight for each in micro_batches))
+        if not micro_batches and not total_weight():
+            return 0.0, lambda: 0.0
         while len(micro_batches) < engine.micro_batches_needed(batch.most_micro_batches, True):
             micro_batches.append(self.loader.filler)
 
@@ -166,17 +188,23 @@ class Stepper:
         seed_everything(derive(self.loader.seed, "compute", batch.number, world.rank), world.device)
         parts: list[Tensor] = []
         for count, each in enumerate(micro_batches, start=1):
+            self._rows_in_pass, is_last = each.rows, count == len(micro_batches)
             with (
-                engine.accumulating(last=count == len(micro_batches), filler=not each.weight),
+                engine.accumulating(last=is_last, filler=not each.weight),
                 self._randomness_of(each, batch.number),
             ):
                 with self.precision.autocast():
                     loss = _scalar(engine.loss(each.batch), "loss")
-                part = loss if each.weight == total_weight else loss * (each.weight / total_weight)
+                share = each.weight / total_weight()
+                part = loss if share == 1 else loss * share
+                parts.append(part.detach())
+                if is_last:
+                    own_loss = parts[0] if len(parts) == 1 else torch.stack(parts).sum()
+                    mean_loss = world.start_sum(own_loss)
                 # DDP and FSDP average over the ranks, where a sum is wanted.
                 self.precision.backward(part if world.size == 1 else part * world.size, scaled)
-            parts.append(part.detach())
-        return parts[0] if len(parts) == 1 else torch.stack(parts).sum()
+        self._rows_in_pass = None
+        return total_weight(), mean_loss
 
     def _randomness_of(self, micro_batch: MicroBatch, step: int) -> AbstractContextManager[Any]:
         if self._row_dropout is None:

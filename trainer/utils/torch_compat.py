@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 BatchNorm = _BatchNorm
@@ -40,6 +41,11 @@ def local_shard(tensor: Any) -> Tensor:
 def unsharded(tensor: Any) -> Tensor:
     """Gathers a sharded tensor, which every rank must then do too."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def changes_in_place(tensor: Tensor) -> int:
+    """A count that rises with each in-place operation, other than one on `tensor.data`."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_collective(operator: Any) -> bool:

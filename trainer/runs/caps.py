@@ -1,0 +1,117 @@
+"""The caps on micro-batches that a run starts with: its checkpoint's, and a failed launch's."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from trainer.config.changes import Changes
+from trainer.config.schema import Config, flatten
+from trainer.data.loader import BatchLoader
+from trainer.data.microbatches import Cap
+from trainer.errors import TrainingFailed
+from trainer.runs.folder import RunFolder
+from trainer.training.fitting import Fitter
+from trainer.training.out_of_memory import RanOutOfMemory
+from trainer.training.progress import Progress
+from trainer.training.split_trial import BATCH_NORM
+from trainer.training.state import Training
+from trainer.training.step import Choices
+from trainer.utils.console import log
+
+NOTE = "out-of-memory.json"
+# A user who changes one of these has chosen the split's micro-batches anew, which lifts its cap.
+_SETTINGS = {"train": ("accum.",), "val": ("accum.", "eval.batch_size")}
+
+
+def make_fitter(
+    loader: BatchLoader,
+    loaders: Sequence[BatchLoader],
+    config: Config,
+    choices: Choices,
+    progress: Progress,
+) -> Fitter:
+    """`loaders` are those of all splits."""
+    longest = max(0 if each.lengths is None else int(each.lengths.max()) for each in loaders)
+    why_unsplittable = choices.why_unsplittable
+    if loader.split == "val" and why_unsplittable == BATCH_NORM:
+        why_unsplittable = None  # In eval mode it uses its running statistics.
+    batch_size = config.train.batch_size
+    return Fitter(loader, progress, batch_size, longest, why_unsplittable, choices.per_row)
+
+
+def start_fitters(
+    loaders: Sequence[BatchLoader],
+    config: Config,
+    choices: Choices,
+    progress: Progress,
+    saved: Mapping[str, Any] | None,
+    noted: Mapping[str, Cap],
+) -> dict[str, Fitter]:
+    """By split. `saved` is the checkpoint's part "run", and `noted` is what `read_note` gave."""
+    changes = Changes.between(saved["config"], config) if saved else Changes()
+    fitters = {}
+    for loader in loaders:
+        split, unit = loader.split, "rows" if loader.lengths is None else "tokens"
+        kept = None if changes.touch(*_SETTINGS[split]) else progress.caps().get(split)
+        usable = [each for each in (kept, noted.get(split)) if each and each.unit == unit]
+        cap = min(usable, key=lambda each: each.size, default=None)
+        if cap != progress.caps().get(split):
+            progress.change_cap(
+                progress.step + 1 if split == "train" else progress.step, split, cap
+            )
+        fitters[split] = make_fitter(loader, loaders, config, choices, progress)
+    return fitters
+
+
+def report_caps(training: Training) -> None:
+    for fitter in (training.fitter, training.evaluator and training.evaluator.fitter):
+        if fitter and (cap := fitter.loader.cap):
+            log.info(
+                "Memory has run out before, so %s micro-batches hold at most %s. %s",
+                "training" if fitter.loader.split == "train" else "evaluation",
+                *(cap, fitter.consequences(cap)),
+            )
+
+
+@contextmanager
+def leaving_a_note(folder: RunFolder, config: Config) -> Iterator[None]:
+    """If the block fails for want of a lower cap, tells the next launch in this folder."""
+    try:
+        yield
+    except RanOutOfMemory as error:
+        if not error.caps_for_restart:
+            raise
+        note = {
+            split: {"cap": asdict(cap), "settings": _settings_of(split, config)}
+            for split, cap in error.caps_for_restart.items()
+        }
+        try:
+            folder.write(NOTE, json.dumps(note, indent=2) + "\n")
+        except TrainingFailed as failure:  # The lack of memory is still the failure to show.
+            log.warning("%s", failure)
+        else:
+            error.args = (f"{error}\nA restart with resume=auto takes a lower cap by itself.",)
+        raise
+
+
+def read_note(folder: RunFolder, config: Config) -> dict[str, Cap]:
+    """The noted caps by split, as far as the settings that ran out of memory are still the same."""
+    try:
+        note = json.loads((folder.path / NOTE).read_bytes())
+        return {
+            split: Cap(**each["cap"])
+            for split, each in note.items()
+            if each["settings"] == _settings_of(split, config)
+        }
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        log.warning("%s cannot be read, so it is ignored.", folder.path / NOTE)
+        return {}
+
+
+def _settings_of(split: str, config: Config) -> dict[str, Any]:
+    settings = flatten(config.saved())
+    return {key: value for key, value in settings.items() if key.startswith(_SETTINGS[split])}

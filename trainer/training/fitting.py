@@ -1,0 +1,150 @@
+"""Lowers the cap on micro-batches when one does not fit in memory, or says what else helps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from trainer.data.loader import BatchLoader, MicroBatch, RankBatch
+from trainer.data.microbatches import Cap, Rows
+from trainer.training.out_of_memory import RanOutOfMemory, Shortage, attempt
+from trainer.training.progress import Progress
+from trainer.training.rollback import Rollback
+from trainer.utils.console import log
+from trainer.utils.formatting import counted
+
+T = TypeVar("T")
+
+FOR_ONE_ROW = (
+    "Use shorter rows, amp=bf16 or a smaller model. A fine-tuning task also has task.max_length, "
+    "task.gradient_checkpointing=true and task.lora."
+)
+FOR_THE_UPDATE = (
+    "Smaller micro-batches would not help. Use an optimizer with less state, such as optim=sgd or "
+    "optim=adafactor, train fewer weights with optim.freeze or task.lora, or spread them over "
+    "several devices with parallel=fsdp."
+)
+
+
+@dataclass
+class Fitter:
+    """Keeps one loader's micro-batches within the memory that there is."""
+
+    loader: BatchLoader
+    progress: Progress  # It holds the changes of the cap.
+    batch_size: int
+    longest_row: int  # This is in tokens and over all splits: accum.max_tokens may not be less.
+    why_unsplittable: str | None
+    per_row: bool
+
+    def __post_init__(self) -> None:
+        self._trains = self.loader.split == "train"
+        self.loader.cap = self.progress.caps().get(self.loader.split)
+        self._failed = ""  # It describes the micro-batch that began the latest lowering.
+
+    def compute_each(self, batch: RankBatch, compute: Callable[[MicroBatch], T]) -> list[T]:
+        """Computes each row of an evaluation's batch once, in micro-batches that fit."""
+        pending, results = list(batch.micro_batches), []
+        rollback = Rollback(None, self.loader.task if self.loader.splitter.ranks == 1 else None)
+        while pending:
+            rollback.mark()
+            outcome = attempt(partial(compute, pending[0]))
+            if isinstance(outcome, Shortage):
+                self.lower(self.progress.step, outcome, pending[0].rows, rollback.restore())
+                rest = np.concatenate([each.rows for each in pending])
+                pending = self.loader[batch.number, rest].micro_batches
+            else:
+                results.append(outcome)
+                del pending[0]
+        self.settle(self.progress.step)
+        return results
+
+    def lower(self, step: int, shortage: Shortage, rows: Rows | None, is_whole: bool) -> None:
+        """Sets a cap below the micro-batch that failed, or raises if the work cannot be redone.
+
+        `rows` is `None` if no pass was running. `is_whole` says that the work has left no trace.
+        """
+        cap = None if rows is None else self._cap_below(rows)
+        failed = "outside the passes" if rows is None else f"on {self._describe(rows)}"
+        can_redo = is_whole and self.loader.splitter.ranks == 1
+        if cap and can_redo and not self.why_unsplittable:
+            self.loader.cap, self._failed = cap, self._failed or failed
+            return
+
+        caps_for_restart = None
+        if cap is None:
+            advice = FOR_THE_UPDATE if rows is None else FOR_ONE_ROW
+        elif self.why_unsplittable:
+            advice = (
+                f"It was not split, since that may change the result. {self.why_unsplittable} "
+                f"To split it all the same, add {self._setting_for(cap)}. Otherwise lower "
+                f"{'train' if self._trains else 'eval'}.batch_size, or use amp=bf16."
+            )
+        else:
+            caps_for_restart = self.progress.caps() | {self.loader.split: cap}
+            why = "Several processes cannot redo it together"
+            if self.loader.splitter.ranks == 1:
+                why = "It had already changed state that cannot be put back"
+            advice = f"{why}. Add {self._setting_for(cap)} for smaller micro-batches."
+        error = RanOutOfMemory(
+            f"Memory ran out {self._when(step)}, {failed}. {advice}\n  {shortage.message}"
+        )
+        error.state_is_whole, error.caps_for_restart = is_whole, caps_for_restart
+        raise error
+
+    def settle(self, step: int) -> None:
+        """Records and reports a lowered cap, now that the work has succeeded under it."""
+        if not self._failed or not (cap := self.loader.cap):
+            return
+        self.progress.change_cap(step, self.loader.split, cap)
+        log.warning(
+            "Memory ran out %s, %s. It was redone, and micro-batches now hold at most %s. %s",
+            *(self._when(step), self._failed, cap, self.consequences(cap)),
+        )
+        self._failed = ""
+
+    def consequences(self, cap: Cap) -> str:
+        result = "The result is the same up to rounding."
+        if not self.per_row:
+            result = "Randomness is per_process, so dropout masks and other random draws differ."
+        return f"{result} To start a run that way, add {self._setting_for(cap)}."
+
+    def _cap_below(self, rows: Rows) -> Cap | None:
+        """About half of this micro-batch; `None` if it cannot be cut."""
+        if len(rows) == 1:
+            return None
+        if self.loader.lengths is None:
+            return Cap("rows", math.ceil(len(rows) / 2))
+        tokens = self.loader.tokens_in(rows)
+        size = tokens // 2
+        if size < self.longest_row < tokens:  # That row has to fit in any case.
+            size = self.longest_row
+        # Rows without tokens stay together under any cap.
+        is_lower = size > 0 and (self.loader.cap is None or size < self.loader.cap.size)
+        return Cap("tokens", size) if is_lower else None
+
+    def _setting_for(self, cap: Cap) -> str:
+        splitter, rows = self.loader.splitter, cap.size
+        if cap.unit == "tokens":
+            if cap.size >= self.longest_row:
+                option = "accum=auto " if splitter.lengths is None else ""
+                return f"{option}accum.max_tokens={cap.size}"
+            rows = 1
+        if not self._trains:
+            return f"eval.batch_size={rows * splitter.ranks * splitter.micro_batches}"
+        steps = math.ceil(min(self.batch_size, len(self.loader)) / (rows * splitter.ranks))
+        return f"accum=fixed accum.steps={steps}"
+
+    def _describe(self, rows: Rows) -> str:
+        size = counted(len(rows), "row")
+        if self.loader.lengths is not None:
+            size += f" and {counted(self.loader.tokens_in(rows), 'token')}"
+        return f"a micro-batch of {size}"
+
+    def _when(self, step: int) -> str:
+        if not self._trains:
+            return "in an evaluation"
+        return f"in step {step}" if step > 0 else "while measuring gradients before training"
