@@ -32,8 +32,8 @@ def test_only_the_decision_to_stop_is_waited_for_at_once(tmp_path):
         send, reduce = dist.all_to_all_single, dist.all_reduce
         dist.all_to_all_single = lambda *args, **options: Noted("send", send(*args, **options))
         dist.all_reduce = lambda *args, **options: Noted("reduce", reduce(*args, **options))
-        words = [*SGD, "parallel=ddp", "train.steps=3", "train.batch_size=8", "eval.every=null"]
-        toys.train_object(Watched(masked=()), tmp_path, *words)
+        words = [*SGD, "parallel=ddp", "train.steps=3", "train.batch_size=8", "log.every=9"]
+        toys.train_object(Watched(masked=(), val_rows=0), tmp_path, *words)
         return " ".join(events).split("update")[2].split()
 
     vote, weight, loss = ["send", "wait"], ["send", "forward", "wait"], ["send", "backward", "wait"]
