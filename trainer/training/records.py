@@ -57,7 +57,7 @@ class Recorder:
             record["loss_scale"] = scaler.get_scale()
         if progress.skipped:
             record["skipped"] = progress.skipped
-        self._write(record | window.logged)
+        self._write(record | self._cap_of("train") | window.logged)
         progress.window = RecordWindow()
 
     @contextmanager
@@ -69,7 +69,7 @@ class Recorder:
             yield
         finally:
             logged, window.logged = window.logged, for_training
-            self._write({**metrics, **logged})
+            self._write({**metrics, **self._cap_of("val"), **logged})
 
     def write_text(self, name: str, text: str) -> None:
         for logger in self.loggers:
@@ -78,6 +78,12 @@ class Recorder:
     def flush(self) -> None:
         for logger in self.loggers:
             logger.flush()
+
+    def _cap_of(self, split: str) -> dict[str, float]:
+        if not (cap := self.progress.caps().get(split)):
+            return {}
+        *_, step = (each["step"] for each in self.progress.cap_changes if each["split"] == split)
+        return {f"{split}_cap_{cap.unit}": cap.size, f"{split}_cap_step": step}
 
     def _write(self, values: Record) -> None:
         self.progress.metrics |= values
