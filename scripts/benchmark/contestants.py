@@ -1,7 +1,8 @@
 """One contestant in a process of its own. It takes a round of steps each time it is told to.
 
-All get the same rows in each step, fused AdamW, clipping and a linear schedule. The peers pad each
-batch to its longest row, and log, draw and save nothing; we run with our defaults.
+All get the same rows in each step, fused AdamW, clipping and a linear schedule. The peers log, draw
+and save nothing, and unless their name says otherwise they pad each batch to its longest row. We
+run with our defaults.
 """
 
 import json
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,7 @@ class Turns:
     warm_up: int
     taken: int = 0
     since: float = 0.0
+    tokens_ratio: float = 1.0  # Its timed tokens over ours, if it trains on other rows.
 
     @property
     def steps(self) -> int:
@@ -48,6 +51,7 @@ class Turns:
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()
         report = {"seconds": time.perf_counter() - self.since, "peak": peak}
+        report["tokens_ratio"] = self.tokens_ratio
         print("\nround", json.dumps(report), flush=True)
         if not sys.stdin.readline():
             os._exit(0)
@@ -72,7 +76,7 @@ def ours(turns: Turns) -> None:
 
     globals()["Clock"] = Clock
     work = turns.work
-    words = [*work.overrides, *([f"task.train={turns.data}"] if work.file else [])]
+    words = [*work.overrides, *([f"task.train={work.our_file(turns.data)}"] if work.file else [])]
     words += [f"train.batch_size={work.batch_size}", f"train.steps={turns.steps}"]
     words += [f"amp={turns.amp}", f"optim.lr={LR}", "task.val_fraction=0"]
     trainer.run(
@@ -122,27 +126,56 @@ def hf_trainer(turns: Turns, grouped: bool = False) -> None:
         def get_train_dataloader(self) -> Any:
             return self.accelerator.prepare(loader_of(loaded, batches))
 
+    arguments = transformers.TrainingArguments(**hf_arguments(turns))
+    InOrder(loaded.model, arguments, train_dataset=loaded.rows, callbacks=[hf_clock(turns)]).train()
+
+
+def sft_trainer(turns: Turns, grouped: bool = False, passes: int = 1, **options: Any) -> None:
+    """trl, without recomputation, in `passes` micro-batches. Its loss is always in chunks."""
+    import trl
+
+    class InOrder(trl.SFTTrainer):
+        def get_train_dataloader(self) -> Any:
+            own = Loaded(self.model, self.train_dataset, self.data_collator)
+            steps = grouped_batches(turns, own) if grouped else turns.batches(len(own.rows))
+            parts = [part.tolist() for rows in steps for part in np.array_split(rows, passes)]
+            return self.accelerator.prepare(loader_of(own, parts))
+
+    loaded = turns.work.load(turns.data)
+    arguments = trl.SFTConfig(
+        **hf_arguments(turns, passes), gradient_checkpointing=False, max_length=None, **options
+    )
+    InOrder(loaded.model, arguments, train_dataset=loaded.rows, callbacks=[hf_clock(turns)]).train()
+
+
+def hf_arguments(turns: Turns, passes: int = 1) -> dict[str, Any]:
+    return {
+        "output_dir": tempfile.mkdtemp(),
+        "max_steps": turns.steps,
+        "per_device_train_batch_size": turns.work.batch_size // passes,
+        "gradient_accumulation_steps": passes,
+        "learning_rate": LR,
+        "weight_decay": WEIGHT_DECAY,
+        "warmup_steps": turns.steps // 10,
+        "optim": "adamw_torch_fused",
+        "bf16": turns.amp == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
+        "logging_strategy": "no",
+        "logging_nan_inf_filter": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def hf_clock(turns: Turns) -> Any:
+    import transformers
+
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             turns.step()
 
-    arguments = transformers.TrainingArguments(
-        tempfile.mkdtemp(),
-        max_steps=turns.steps,
-        per_device_train_batch_size=turns.work.batch_size,
-        learning_rate=LR,
-        weight_decay=WEIGHT_DECAY,
-        warmup_steps=turns.steps // 10,
-        optim="adamw_torch_fused",
-        bf16=turns.amp == "bf16",
-        use_cpu=not torch.cuda.is_available(),
-        logging_strategy="no",
-        logging_nan_inf_filter=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    InOrder(loaded.model, arguments, train_dataset=loaded.rows, callbacks=[Clock()]).train()
+    return Clock()
 
 
 def grouped_batches(turns: Turns, loaded: Loaded) -> list[list[int]]:
@@ -159,6 +192,10 @@ def grouped_batches(turns: Turns, loaded: Loaded) -> list[list[int]]:
     count = turns.steps - turns.warm_up
     sample = [epoch[int((index + 0.5) / count * len(epoch))] for index in range(count)]
     dealt = [batch for turn in range(turns.rounds) for batch in sample[turn :: turns.rounds]]
+    # A few steps' rows are longer or shorter than ours by chance, which the referee evens out.
+    our_batches = turns.batches(len(lengths))[turns.warm_up :]
+    tokens = [sum(lengths[row] for rows in each for row in rows) for each in (dealt, our_batches)]
+    turns.tokens_ratio = tokens[0] / tokens[1]
     return [epoch[-1]] * turns.warm_up + dealt
 
 
@@ -221,8 +258,13 @@ CONTESTANTS = {
     "trainer": ours,
     "transformers": hf_trainer,
     "Lightning": lightning_trainer,
-    "bare loop": bare,
-    "length grouping": lambda turns: hf_trainer(turns, grouped=True),
+    "bare": bare,
+    "grouped": partial(hf_trainer, grouped=True),
+    "trl": sft_trainer,
+    "trl-grouped": partial(sft_trainer, grouped=True),
+    "trl-grouped-halves": partial(sft_trainer, grouped=True, passes=2),
+    "trl-row-by-row": partial(sft_trainer, passes=WORKS["smollm"].batch_size),
+    "trl-padding-free": partial(sft_trainer, padding_free=True),
     "limit": limit,
 }
 

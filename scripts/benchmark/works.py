@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,20 @@ from typing import Any
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LORA_RANK, LORA_ALPHA = 8, 16
+LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+FRAMEWORKS = ("transformers", "Lightning")
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """`model(**collate(rows))` gives a mapping with the loss."""
+    """`model(**collate(rows))` gives a mapping with the loss. trl brings its own `collate`."""
 
     model: Any
     rows: Any
-    collate: Callable[[list[Any]], Any]
+    collate: Callable[[list[Any]], Any] | None
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,9 @@ class Work:
     steps_per_round: int
     overrides: list[str]
     load: Callable[[Path], Loaded]
-    has_lengths: bool = False
+    peers: tuple[str, ...]
+    peers_on_request: tuple[str, ...] = ()
+    our_file: Callable[[Path], Path] = Path  # Makes the file that we train on from the given one.
 
 
 def classifier(texts: list[list[str]], labels: list[str], length: int) -> Loaded:
@@ -75,6 +83,33 @@ def gsm8k(path: Path) -> Loaded:
     build = transformers.AutoModelForCausalLM.from_pretrained
     model = build(DISTILGPT2, dtype="float32", use_cache=False)
     return Loaded(model, rows, transformers.DataCollatorForSeq2Seq(tokenizer))
+
+
+def conversations(path: Path) -> list[list[dict[str, str]]]:
+    table = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    turns = {"user": "question", "assistant": "answer"}
+    return [[{"role": role, "content": row[key]} for role, key in turns.items()] for row in table]
+
+
+def as_chat_file(path: Path) -> Path:
+    chats = Path(tempfile.mkdtemp(), "chats.jsonl")
+    lines = [json.dumps({"messages": each}) for each in conversations(path)]
+    chats.write_text("\n".join(lines), encoding="utf-8")
+    return chats
+
+
+def smollm(path: Path) -> Loaded:
+    """Given a prompt and a completion, trl trains on the completion alone."""
+    import datasets
+    import peft
+    import transformers
+
+    rows = [{"prompt": [asked], "completion": [reply]} for asked, reply in conversations(path)]
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules=LORA_TARGETS
+    )
+    return Loaded(peft.get_peft_model(model, lora), datasets.Dataset.from_list(rows), None)
 
 
 def with_loss(network: Any, rows: Any) -> Loaded:
@@ -126,11 +161,12 @@ WORKS = {
         "MiniLM-L6 on RTE",
         "rte/train.tsv",
         batch_size=32,
-        rounds=8,
+        rounds=20,
         steps_per_round=1,
         overrides=[*CLASSIFY, "task.text=[sentence1,sentence2]", "task.max_length=256"],
         load=rte,
-        has_lengths=True,
+        peers=(*FRAMEWORKS, "grouped", "limit"),
+        peers_on_request=("bare",),
     ),
     "banking77": Work(
         "MiniLM-L6 on Banking77",
@@ -140,20 +176,38 @@ WORKS = {
         steps_per_round=2,
         overrides=[*CLASSIFY, "task.label=category"],
         load=banking77,
-        has_lengths=True,
+        peers=(*FRAMEWORKS, "grouped", "limit"),
+        peers_on_request=("bare",),
     ),
     "gsm8k": Work(
         "distilgpt2 on GSM8K",
         "gsm8k/train.jsonl",
         batch_size=8,
-        rounds=8,
+        rounds=20,
         steps_per_round=1,
         overrides=[
             *("task=causal_lm", f"task.model={DISTILGPT2}"),
             *("task.prompt=question", "task.response=answer"),
         ],
         load=gsm8k,
-        has_lengths=True,
+        peers=(*FRAMEWORKS, "grouped", "limit"),
+        peers_on_request=("bare",),
+    ),
+    "smollm": Work(
+        "SmolLM2-135M with LoRA on GSM8K as chat",
+        "gsm8k/train.jsonl",
+        batch_size=8,
+        rounds=20,
+        steps_per_round=1,
+        overrides=[
+            *("task=causal_lm", f"task.model={SMOLLM}", "task.messages=messages"),
+            *(f"task.lora={LORA_RANK}", f"task.lora_alpha={LORA_ALPHA}"),
+            f"task.lora_targets=[{','.join(LORA_TARGETS)}]",
+        ],
+        load=smollm,
+        peers=("trl", "trl-grouped", "trl-row-by-row"),
+        peers_on_request=("trl-grouped-halves", "trl-padding-free"),
+        our_file=as_chat_file,
     ),
     "shakespeare": Work(
         "The shakespeare_cpu model",
@@ -163,6 +217,7 @@ WORKS = {
         steps_per_round=10,
         overrides=["task.layers=4", "task.width=128", "task.positions=learned"],
         load=shakespeare,
+        peers=(*FRAMEWORKS, "bare"),
     ),
     "mlp": Work(
         "A tiny MLP",
@@ -175,5 +230,6 @@ WORKS = {
             "task.train._target_=works.points",
         ],
         load=lambda _: with_loss(tiny_mlp(), points()),
+        peers=(*FRAMEWORKS, "bare"),
     ),
 }
