@@ -65,6 +65,11 @@ def _dispatch(given: Namespace, started: float) -> int:
             from trainer.cli.find_lr import find_lr
 
             find_lr(request, given.rates, given.plot)
+        case "verify":
+            request = _read_request(given)
+            from trainer.cli.verify import verify
+
+            return verify(request, given.json)
         case "compare":
             from trainer.cli.compare.command import compare
 

@@ -158,6 +158,11 @@ def _find_lr(parser: CommandParser) -> None:
         parser.add_argument(flag, type=float, default=default, metavar="N", help=about)
 
 
+def _verify(parser: CommandParser) -> None:
+    parser.add_overrides("those of the run that you mean to train")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
 def _rates_to_try(parser: CommandParser, given: Namespace) -> list[float]:
     low = coerce(given.min_lr, Positive, "--min-lr")
     high = coerce(given.max_lr, Positive, "--max-lr")
@@ -227,6 +232,7 @@ COMMANDS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
     "list": ("show every optimizer, scheduler and task, with its arguments", _list),
     "plan": ("show what a run would do, without training", _plan),
     "find-lr": ("try a range of learning rates, and suggest one", _find_lr),
+    "verify": ("test that splitting, resuming and reloading keep the result", _verify),
     "compare": ("rank runs, with the settings that differ", _compare),
     "eval": ("print a run's metrics as JSON", _eval),
     "predict": ("predict or generate with a run's model", _predict),

@@ -8,9 +8,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,13 @@ import cloudpickle
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
 
-from trainer.config.schema import flatten
+from trainer.config.schema import Config, flatten
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
 from trainer.parallel.launchers import RENDEZVOUS
 from trainer.registry import REGISTRIES
 from trainer.runs.folder import RunFolder
 from trainer.runs.request import RunRequest
-from trainer.runs.train import RunResult
+from trainer.runs.train import RunResult, train
 from trainer.runs.worker import JOB, RUN_FOLDER, Failure, collect, post
 from trainer.task import Task
 from trainer.utils.console import console, log, messages
@@ -36,11 +37,20 @@ SECONDS_TO_FOLLOW_A_FAILURE = 3
 def train_in_processes(
     count: int, request: RunRequest, started: float, task: Task | None
 ) -> RunResult:
+    work = partial(train, request, started, task)
+    result: RunResult = run_in_processes(count, request.config, work, task is not None)
+    return result
+
+
+def run_in_processes(
+    count: int, config: Config, work: Callable[..., object], task_is_object: bool = False
+) -> Any:
+    """Rank 0's result of `work`, which is given a function to announce the run's folder with."""
     if sys.platform == "win32":
         raise ConfigError("parallel.nproc needs Linux or macOS. Use torchrun, or WSL.")
     with tempfile.TemporaryDirectory(prefix="trainer-") as name:
         mailbox = Path(name)
-        post(mailbox, JOB, (sys.path, _pickled_job(request, started, task)))
+        post(mailbox, JOB, (sys.path, _pickled_job(config, work, task_is_object)))
         ranks = _LocalRanks(count, mailbox)
         with ranks.running():
             ranks.wait(period=0.05)
@@ -48,9 +58,10 @@ def train_in_processes(
         folder = collect(mailbox, RUN_FOLDER)
 
     # A library that crashes as a process exits does not undo a run that all have completed.
-    if all(isinstance(report, RunResult) for report in reports):
-        ending: RunResult = reports[0]
-        return replace(ending, signal=ending.signal and (ranks.signal or ending.signal))
+    if all(report is not None and not isinstance(report, Failure) for report in reports):
+        result = reports[0]
+        was_stopped = isinstance(result, RunResult) and result.signal and ranks.signal
+        return replace(result, signal=ranks.signal) if was_stopped else result
     console.show_cursor()
     if ranks.signal and ranks.statuses.get(0) == -signal.SIGTERM:
         signal.raise_signal(ranks.signal)  # It came before there was anything to save.
@@ -131,18 +142,18 @@ def _environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
     return variables
 
 
-def _pickled_job(request: RunRequest, started: float, task: Task | None) -> bytes:
+def _pickled_job(config: Config, work: Callable[..., object], task_is_object: bool) -> bytes:
     """The job, with whatever the calling script or notebook has defined and registered."""
     instead = "or start this script with torchrun in place of parallel.nproc"
-    for key, value in flatten(request.config.saved()).items():
-        if str(value).startswith("__main__.") and not (task and key == "task.name"):
+    for key, value in flatten(config.saved()).items():
+        if str(value).startswith("__main__.") and not (task_is_object and key == "task.name"):
             raise ConfigError(
                 f"{key}={value} cannot be imported by the processes of parallel.nproc. "
                 f"Move it to a module of its own, {instead}."
             )
     registered = {registry.kind: registry.local for registry in REGISTRIES}
     try:
-        packed: bytes = cloudpickle.dumps((request, started, task, registered))
+        packed: bytes = cloudpickle.dumps((work, registered))
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise ConfigError(
             "The task or a registered class cannot be copied to the processes of parallel.nproc: "

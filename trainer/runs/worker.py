@@ -72,7 +72,6 @@ def _train(mailbox: Path, is_main: bool) -> Any:
     sys.path[:], job = collect(mailbox, JOB)
 
     from trainer.registry import REGISTRIES
-    from trainer.runs.train import train
     from trainer.utils.console import messages
 
     def announce(folder: object) -> None:
@@ -80,10 +79,10 @@ def _train(mailbox: Path, is_main: bool) -> Any:
             post(mailbox, RUN_FOLDER, folder)
 
     with messages(quiet=not is_main):
-        request, started, task, registered = pickle.loads(job)
+        work, registered = pickle.loads(job)
         for registry in REGISTRIES:
             registry.local |= registered[registry.kind]
-        return train(request, started, task, announce)
+        return work(announce)
 
 
 def _end_with(launcher: int, mailbox: Path) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainer.data.loader import BatchLoader, MicroBatch
 from trainer.data.microbatches import Rows
 from trainer.training.snapshot import leaving_no_trace
-from trainer.utils.batches import to_device
+from trainer.utils.batches import map_tensors, to_device
 from trainer.utils.row_dropout import RowDropout, RowMasks, draw_marker
 from trainer.utils.seeding import generator_states, seed_everything
 from trainer.utils.torch_compat import BatchNorm
@@ -22,6 +22,8 @@ MOST_ROWS = 32
 WORK = 1e9  # The trial's tokens times the model's parameters, unless two rows are more.
 TOKENS_OF_A_ROW = 4  # This is assumed where a task gives no lengths.
 LARGEST_PROBE = 1 << 16  # The gradients of small tensors are quick to compute, and tell as much.
+
+Labels = tuple[float, ...]
 
 BATCH_NORM = "BatchNorm mixes the rows of a micro-batch."
 NOT_REPEATABLE = (
@@ -56,17 +58,35 @@ class _PassResult:
 
 
 def try_splitting(
-    loader: BatchLoader, model: nn.Module, most_rows: int, autocast: Any = nullcontext
+    loader: BatchLoader,
+    model: nn.Module,
+    most_rows: int,
+    autocast: Any = nullcontext,
+    among: Rows | None = None,
 ) -> SplitFindings:
-    """Changes nothing, and passes on whatever the task's code raises."""
+    """Changes nothing, and passes on whatever the task's code raises.
+
+    It picks rows that are quick to compute, or else takes all of `among` that have weight.
+    """
     with (
         leaving_no_trace(loader.task, model, loader.dataset),
         warnings.catch_warnings(action="ignore"),
         _only_probes_learning(model) as probes,
     ):
         trial = _Trial(replace(loader, per_row=True), model, probes, autocast)
-        rows = trial.pick_rows(most_rows)
+        rows = trial.pick_rows(most_rows) if among is None else trial.with_weight(among)
         return trial.findings(rows) if len(rows) > 1 else SplitFindings()
+
+
+def has_half_weights(model: nn.Module) -> bool:
+    return any(each.element_size() < 4 for each in model.parameters())
+
+
+def rounding_tolerance(model: nn.Module) -> float:
+    """The relative difference of two gradients that rounding explains. A GPU may use TF32."""
+    if has_half_weights(model):
+        return 0.1
+    return 1e-3 if all(each.is_cpu for each in model.parameters()) else 1e-2
 
 
 class _Trial:
@@ -76,9 +96,11 @@ class _Trial:
         self.loader, self.model, self.probes = loader, model, probes
         self.device, self.dropout = probes[0].device, RowDropout(model)
         # Weights in half precision may need the run's autocast. Otherwise it would only add noise.
-        is_half = any(each.element_size() < 4 for each in model.parameters())
-        self.autocast = autocast if is_half else nullcontext
-        self.tolerance = 0.1 if is_half else 1e-3 if self.device.type == "cpu" else 1e-2
+        self.autocast = autocast if has_half_weights(model) else nullcontext
+        self.tolerance = rounding_tolerance(model)
+
+    def with_weight(self, rows: Rows) -> Rows:
+        return np.array([row for row in rows if self._load(np.array([row])).weight])
 
     def pick_rows(self, most: int) -> Rows:
         """Short rows that have weight, of different lengths where the task gives lengths."""
@@ -93,14 +115,27 @@ class _Trial:
             rows, lengths = rows[order], lengths[order]
         tokens = WORK / sum(each.numel() for each in self.model.parameters())
         tokens = min(tokens, self.loader.splitter.max_tokens or tokens)
-        picked: list[int] = []
+        picked: dict[int, Labels] = {}
         for row, length in zip(rows[: 4 * MOST_ROWS], lengths, strict=False):
             if len(picked) >= 2 and (len(picked) >= min(most, MOST_ROWS) or length > tokens):
                 break
-            if self._load(np.array([row])).weight:
-                picked.append(row)
+            if (loaded := self._load(np.array([row]))).weight:
+                picked[row] = _labels(loaded)
                 tokens -= length
-        return np.array(picked)
+        return self._by_label(picked, rows[np.argsort(lengths, kind="stable")][: 4 * MOST_ROWS])
+
+    def _by_label(self, picked: dict[int, Labels], spare: Rows) -> Rows:
+        """Class weights show only if the parts differ in their classes, so this sees to that."""
+        columns = enumerate(zip(*picked.values(), strict=False))
+        alike = {place: column[0] for place, column in columns if len(set(column)) == 1}
+        for row in spare if alike else ():
+            labels = _labels(loaded := self._load(np.array([row])))
+            is_other = any(label != alike.get(place, label) for place, label in enumerate(labels))
+            if loaded.weight and is_other:
+                picked.popitem()
+                picked[row] = labels
+                break
+        return np.array(sorted(picked, key=picked.__getitem__))
 
     def findings(self, rows: Rows) -> SplitFindings:
         # The parts differ in size, and have two rows where they can, which BatchNorm needs.
@@ -173,6 +208,18 @@ class _Trial:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.probes]
         flat = torch.cat([each.to_dense().flatten().cpu().double() for each in gradients])
         return _PassResult(loaded.weight, flat, masks, generator_states(self.device))
+
+
+def _labels(one_row: MicroBatch) -> Labels:
+    """The single numbers in a row, among which is its class if it has one."""
+    tensors: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(note, one_row.batch)
+    return tuple(float(each.real) for each in tensors if each.numel() == 1)
 
 
 def _difference(whole: _PassResult, pieces: list[_PassResult]) -> float:

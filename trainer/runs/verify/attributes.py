@@ -1,0 +1,111 @@
+"""Checksums what the user's objects hold, so that a failed check can name what has changed."""
+
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from trainer.training.snapshot import LARGEST_COPIED
+from trainer.training.state import Training
+from trainer.utils.torch_compat import is_sharded, unsharded
+
+DEEPEST = 12
+MOST_ITEMS = 64  # The rest of a longer list is taken to be data.
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+
+@dataclass(frozen=True)
+class Attributes:
+    """Checksums by name, such as task.calls or model.head.generator."""
+
+    generators: dict[str, str]
+    others: dict[str, str]
+
+    @classmethod
+    def of(cls, training: Training) -> "Attributes":
+        owners = {"task": training.task, "dataset": training.loader.dataset}
+        owners |= dict(training.model.named_modules(prefix="model"))
+        owners |= {f"callbacks.{name}": each for name, each in training.callbacks.items()}
+        owners["optimizer"] = training.optimizer
+        values = {
+            f"{name}.{key}": value
+            for name, owner in owners.items()
+            for key, value in _attributes_of(owner).items()
+        }
+        for module in {type(owner).__module__ for owner in owners.values()} & sys.modules.keys():
+            in_module = vars(sys.modules[module]).items()
+            values |= {f"{module}.{key}": v for key, v in in_module if _generator_state(v)}
+
+        found, seen = cls({}, {}), {id(owner) for owner in owners.values()}
+        for name, value in values.items():
+            for path, leaf in _leaves(name, value, seen, DEEPEST):
+                if state := _generator_state(leaf):
+                    found.generators[path] = state
+                else:
+                    found.others[path] = checksum(leaf) if isinstance(leaf, Tensor) else repr(leaf)
+        return found
+
+    def that_differ_from(self, other: "Attributes") -> "Attributes":
+        return Attributes(
+            {k: v for k, v in self.generators.items() if other.generators.get(k) != v},
+            {k: v for k, v in self.others.items() if other.others.get(k) != v},
+        )
+
+
+def checksum(tensor: Tensor) -> str:
+    # NumPy gets a copy, since FSDP could no longer free a storage that it has seen.
+    whole = unsharded(tensor.detach()).to_dense().to("cpu", copy=True).contiguous()
+    return xxhash.xxh3_64_hexdigest(whole.reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _attributes_of(owner: Any) -> dict[str, Any]:
+    own = dict(getattr(owner, "__dict__", {}))
+    if isinstance(owner, nn.Module):
+        own = {key: value for key, value in own.items() if key not in _OF_EVERY_MODULE}
+        return own | dict(owner.named_buffers(recurse=False))
+    if isinstance(owner, torch.optim.Optimizer):  # torch's own are saved, or start with "_".
+        return {k: v for k, v in own.items() if k[0] != "_" and k not in ("state", "param_groups")}
+    return own
+
+
+def _leaves(name: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, str | int | float | np.number | None) or _generator_state(value):
+        yield name, value
+        return
+    if isinstance(value, Tensor):
+        if not is_sharded(value) and not value.is_meta and value.numel() <= LARGEST_COPIED:
+            yield name, value
+        return
+    if isinstance(value, np.ndarray):
+        if value.size <= LARGEST_COPIED and not value.dtype.hasobject:
+            yield name, xxhash.xxh3_64_hexdigest(value.tobytes())
+        return
+    if id(value) in seen or not depth or isinstance(value, type | type(sys)):
+        return
+    if isinstance(value, dict | list | tuple | deque):
+        yield name, len(value)
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        inner = {f"{name}[{key!r}]": item for key, item in islice(items, MOST_ITEMS)}
+    else:
+        inner = {f"{name}.{key}": item for key, item in _attributes_of(value).items()}
+    seen.add(id(value))
+    for path, item in inner.items():
+        yield from _leaves(path, item, seen, depth - 1)
+
+
+def _generator_state(value: Any) -> str | None:
+    if isinstance(value, torch.Generator) and value is not torch.default_generator:
+        return checksum(value.get_state())
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return repr(value.get_state())
+    return repr(value.getstate()) if type(value) is random.Random else None
