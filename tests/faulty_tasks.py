@@ -119,6 +119,9 @@ class DataFromModule(Unseeded):
 
     generator = staticmethod(lambda: IN_MODULE)
 
+    def dataset(self, split):
+        return super().dataset(split) if split == "train" else None
+
 
 class Annealed(Sound):
     def __init__(self):

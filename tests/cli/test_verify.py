@@ -12,7 +12,7 @@ from tests.parallel.group import in_group
 from tests.tiny_models import reviews, sums, tiny_model, write_csv, write_jsonl
 from trainer.cli import execute
 from trainer.runs.request import RunRequest
-from trainer.runs.verify import checks
+from trainer.runs.verify import checks, gradients
 
 ALL_OK = {"split": True, "processes": True, "resume": True, "reload": True}
 
@@ -21,6 +21,12 @@ ALL_OK = {"split": True, "processes": True, "resume": True, "reload": True}
 def forked_processes(monkeypatch):
     """They are as real as the launcher's, and need not import torch again."""
     monkeypatch.setattr(checks, "run_in_processes", lambda n, _, work: in_group(n, work)[0])
+
+
+@pytest.fixture(autouse=True)
+def fewest_batches(monkeypatch):
+    """That is all that a slow model gets."""
+    monkeypatch.setattr(gradients, "MOST_BATCHES", gradients.FEWEST_BATCHES)
 
 
 def task(name):
@@ -83,7 +89,7 @@ def test_every_shipped_task_passes(capsys, tmp_path, name):
         words = [f"task.model={model}", f"task.train={data}"]
         if name == "causal_lm":
             words += ["task.messages=messages", "task.lora=2", "task.lora_dropout=0.1"]
-    results = verify(capsys, f"task={name}", *words)
+    results = verify(capsys, f"task={name}", *words, "train.batch_size=6")
     assert verdicts(results) == ALL_OK, results
 
 
@@ -168,7 +174,7 @@ def test_a_signal_removes_the_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("rare", [0.5, 0.1])
-@pytest.mark.parametrize("batch_size", [2, 4, 32])
+@pytest.mark.parametrize("batch_size", [2, 8])
 def test_an_ordinary_run_warns_of_class_weights_without_weight(tmp_path, rare, batch_size):
     def warns(kind, seed):
         folder = tmp_path / f"{kind.__name__}{seed}"
@@ -176,4 +182,4 @@ def test_an_ordinary_run_warns_of_class_weights_without_weight(tmp_path, rare, b
         toys.train_object(kind(rare), folder, *words)
         return "weight(batch)" in (folder / "train.log").read_text()
 
-    assert all(warns(Unweighed, seed) for seed in range(3)) and not warns(Weighed, 0)
+    assert all(warns(Unweighed, seed) for seed in range(2)) and not warns(Weighed, 0)

@@ -81,7 +81,7 @@ def _leaves(name: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple
         yield name, value
         return
     if isinstance(value, Tensor):
-        if not is_sharded(value) and not value.is_meta and value.numel() <= LARGEST_COPIED:
+        if value.numel() <= LARGEST_COPIED and _is_readable(value):
             yield name, value
         return
     if isinstance(value, np.ndarray):
@@ -89,6 +89,8 @@ def _leaves(name: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple
             yield name, xxhash.xxh3_64_hexdigest(value.tobytes())
         return
     if id(value) in seen or not depth or isinstance(value, type | type(sys)):
+        return
+    if type(value).__module__.startswith(("torch.distributed", "logging")):
         return
     if isinstance(value, dict | list | tuple | deque):
         yield name, len(value)
@@ -99,6 +101,12 @@ def _leaves(name: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple
     seen.add(id(value))
     for path, item in inner.items():
         yield from _leaves(path, item, seen, depth - 1)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """FSDP frees the storage of a gathered weight, and leaves the tensor."""
+    is_plain = tensor.layout is torch.strided and not (is_sharded(tensor) or tensor.is_meta)
+    return is_plain and tensor.untyped_storage().nbytes() > 0
 
 
 def _generator_state(value: Any) -> str | None:

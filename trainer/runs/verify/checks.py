@@ -138,7 +138,8 @@ class Verifier:
         if not (difference := _difference_between(straight, resumed)):
             return CheckResult(True)
         assert straight.at_halfway and resumed.at_halfway
-        lost = straight.at_halfway.that_differ_from(resumed.at_halfway)
+        changed = straight.at_halfway.that_differ_from(straight.at_start)
+        lost = changed.that_differ_from(resumed.at_halfway)
         return CheckResult(False, difference, causes.of_another_resume(lost, *self._twice()))
 
     def reload(self) -> CheckResult:
@@ -210,9 +211,9 @@ class Verifier:
         self._has_built, count = True, config.parallel.nproc or 1
         gc.freeze()  # The collection below then visits only what the work has made.
         try:
-            result: T = (
-                run_in_processes(count, config, job) if count > 1 or self.isolated else job()
-            )
+            if count == 1 and not self.isolated:
+                return job()
+            result: T = run_in_processes(count, config, job)
             return result
         finally:
             gc.collect()  # The next build needs the memory.

@@ -55,6 +55,7 @@ class ShortRun:
     last: Path
     losses: dict[int, object]
     updates: int
+    at_start: Attributes
     at_halfway: Attributes | None
     scores: Scores | None = None
 
@@ -106,12 +107,12 @@ def _take_steps(training: Training, folder: Path) -> ShortRun:
     training.evaluator = None  # It would score every validation row.
     folder.mkdir(exist_ok=True)
     saver = Saver(checkpoints, config.checkpoint, training.world, training.state_dict)
-    loop = _WatchedLoop(training, folder, saver)
+    loop, at_start = _WatchedLoop(training, folder, saver), Attributes.of(training)
     with saver.store:
         loop.run()
     halfway = checkpoints / folder_name(loop.halfway) if progress.step > loop.halfway else None
     last, updates = checkpoints / folder_name(progress.step), progress.step - progress.skipped
-    return ShortRun(config, halfway, last, loop.losses, updates, loop.at_halfway)
+    return ShortRun(config, halfway, last, loop.losses, updates, at_start, loop.at_halfway)
 
 
 class _WatchedLoop(Loop):
