@@ -1,6 +1,7 @@
 """Dropout and augmentation follow the row, and a trial says where they cannot."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -183,6 +184,18 @@ def test_recomputation_repeats_the_masks(tmp_path, reentrant):
     log_of(Sequences(lambda model, x: model.encoder(model.encoder(x))), tmp_path / "plain")
     log_of(Sequences(recomputed(reentrant)), tmp_path / "again", "accum=fixed")
     assert_same_weights(tmp_path / "plain", tmp_path / "again", 1e-5)
+
+
+def test_a_compiled_model_gets_the_same_masks(tmp_path, monkeypatch):
+    def noise(model, x):
+        return functional.dropout1d(functional.dropout(attention(model, x), 0.3), 0.3)
+
+    log_of(Sequences(noise), tmp_path / "eager")
+    # The compiler lists torch's functions at its first use, which is while ours stand in.
+    torch._dynamo.trace_rules.get_torch_obj_rule_map.cache_clear()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    log_of(Sequences(noise), tmp_path / "compiled", "compile=true", "accum=fixed")
+    assert_same_weights(tmp_path / "eager", tmp_path / "compiled", 1e-5)
 
 
 class Mixing(Sequences):

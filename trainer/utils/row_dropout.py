@@ -146,7 +146,7 @@ class RowDropout:
     def __init__(self, model: nn.Module) -> None:
         # A model's own module may have imported one of the functions by name.
         homes = {sys.modules.get(type(module).__module__) for module in model.modules()}
-        by_identity = {id(original): new for original, new in _REPLACEMENTS.items()}
+        by_identity = {id(stand_in.original): stand_in for stand_in in _STAND_INS}
         self._places = [
             (vars(home), name, value, by_identity[id(value)])
             for home in {functional, *filter(None, homes)}
@@ -224,25 +224,41 @@ def _row_attention(
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf)
 
-    def to_weights(scores: Tensor) -> Tensor:
-        return _drop(safe_softmax(scores, -1), dropout_p, in_attention=True)
-
+    to_weights = partial(_attention_weights, p=dropout_p)
     return attend(query, key, value, attn_mask, options.get("scale"), to_weights)
 
 
 @never_compiled
-def _drop(x: Tensor, p: float, in_attention: bool = False) -> Tensor:
+def _attention_weights(scores: Tensor, p: float) -> Tensor:
+    if _active is not None:
+        _active.replaced_fused_attention = True
+    weights: Tensor = _drop(safe_softmax(scores, -1), p)
+    return weights
+
+
+@never_compiled
+def _drop(x: Tensor, p: float) -> Tensor:
     if _active is None:  # The model has kept a stand-in, and calls it outside a training pass.
         return _dropout(x, p)
-    _active.replaced_fused_attention |= in_attention
     return _active.dropout(x, float(p), _active.next_call())
 
 
-_REPLACEMENTS: dict[Any, Any] = {
-    _dropout: _row_dropout,
-    _fused_attention: _row_attention,
-    **{
-        original: partial(_row_channel_dropout, original)
+class _StandIn:
+    """An object, since torch.compile would take a function in torch's namespace for torch's own."""
+
+    def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        self.original, self.replacement = original, replacement
+        self.__name__ = original.__name__
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.replacement(*arguments, **options)
+
+
+_STAND_INS = [
+    _StandIn(_dropout, _row_dropout),
+    _StandIn(_fused_attention, _row_attention),
+    *(
+        _StandIn(original, partial(_row_channel_dropout, original))
         for original in (functional.dropout1d, functional.dropout2d, functional.dropout3d)
-    },
-}
+    ),
+]
