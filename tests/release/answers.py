@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from trainer.cli import execute
 
-FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parent / "fixtures"
 PROMPT = "it is three"
 
 

@@ -27,6 +27,7 @@ from tests.release import answers
 from tests.tiny_models import NUMBERS, reviews, sums, tiny_model, write_csv, write_jsonl
 from tests.toys import records
 from trainer.checkpoint import load_weights
+from trainer.checkpoint.format import FORMAT_VERSION
 
 WORKSHOP = Path("/tmp/runs")  # Saved configs hold absolute paths, so these are neutral.
 
@@ -191,15 +192,19 @@ def make(recipe, folder, fixture):
     (fixture / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 
-RECIPES = [char_lm, classifier, lora_chat, responses, packed_text, seq2seq, seq2seq_untied, fsdp]
+RECIPES_BY_FORMAT = {
+    1: [char_lm, classifier, lora_chat, responses, packed_text, seq2seq, seq2seq_untied, fsdp],
+    2: [char_lm, classifier, lora_chat, responses, seq2seq],
+}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     WORKSHOP.mkdir()  # It must be new, since it is removed at the end.
     os.environ["TRAINER_CACHE"] = str(WORKSHOP / "cache")
     try:
-        for recipe in RECIPES:
-            if not (fixture := answers.FIXTURES / recipe.__name__).exists():
+        for recipe in RECIPES_BY_FORMAT[FORMAT_VERSION]:
+            fixture = answers.FIXTURES / f"format-{FORMAT_VERSION}" / recipe.__name__
+            if not fixture.exists():
                 (folder := WORKSHOP / recipe.__name__).mkdir()
                 make(recipe, folder, fixture)
     finally:

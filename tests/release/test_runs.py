@@ -19,7 +19,7 @@ from tests.toys import records
 from trainer.checkpoint import load_weights
 
 TOLERANCE = 1e-5  # Another CPU rounds differently.
-NAMES = sorted(path.name for path in answers.FIXTURES.iterdir())
+NAMES = sorted(f"{path.parent.name}/{path.name}" for path in answers.FIXTURES.glob("format-*/*"))
 
 
 @dataclass
@@ -84,7 +84,7 @@ def assert_ends_as_released(old, summary):
 def test_it_resumes_and_can_be_stopped_again(name, old, tmp_path):
     """The second resume reads a new checkpoint, which must carry on what the old one said."""
     words = [f"resume={old.run}", *old.to_resume, "train.stop_after=8"]
-    if name == "fsdp":
+    if name.endswith("/fsdp"):
         words.append("parallel=single")
         for record in old.expected["records"]:
             record.pop("padding", None)  # It describes the split, which differs here.
@@ -93,12 +93,12 @@ def test_it_resumes_and_can_be_stopped_again(name, old, tmp_path):
     assert_ends_as_released(old, trainer.run([f"resume={old.run}"]))
 
 
-@pytest.mark.parametrize("name", ["fsdp"])
+@pytest.mark.parametrize("name", ["format-1/fsdp"])
 def test_it_resumes_in_two_processes(old):
     assert_ends_as_released(old, group.resume("fsdp2", old.run, *old.to_resume))
 
 
-@pytest.mark.parametrize("name", ["char_lm"])
+@pytest.mark.parametrize("name", ["format-1/char_lm"])
 def test_tensorboard_shows_each_step_once_after_a_resume(old):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -130,7 +130,7 @@ def test_it_exports(old, tmp_path):
     assert_same_tensors(found, old.folder / "exported.safetensors")
 
 
-@pytest.mark.parametrize("name", ["lora_chat"])
+@pytest.mark.parametrize("name", ["format-1/lora_chat"])
 def test_it_exports_an_adapter(old, tmp_path):
     import peft
     import transformers as hf

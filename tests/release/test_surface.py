@@ -15,7 +15,7 @@ from tests.release import surface
 from tests.release.answers import FIXTURES, printed
 from trainer.cli import execute, main
 
-RELEASED = json.loads((FIXTURES.parent / "surface-0.1.0.json").read_text())
+RELEASED = json.loads((FIXTURES / "surface-0.1.0.json").read_text())
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 
 
@@ -188,7 +188,7 @@ COMMAND_LINES = {
 @pytest.mark.parametrize("line", COMMAND_LINES)
 def test_a_command_line_still_works(line, in_tmp, capfd):
     for name in ("char_lm", "classifier"):
-        shutil.copytree(FIXTURES / name, name)
+        shutil.copytree(FIXTURES / "format-1" / name, name)
     Path("own/optim").mkdir(parents=True)
     Path("own/optim/my_sgd.yaml").write_text("name: SGD\nlr: 0.125\n")
     try:

@@ -83,7 +83,7 @@ def test_a_released_run_with_right_tokens_is_not_warned(
     [("lora_chat", "18 of 36"), ("packed_text", "20 of 60"), ("responses", "14 of 40")],
 )
 def test_the_runs_of_the_release_are_shown_with_a_warning(name, wrong, tmp_path, capsys):
-    folder = shutil.copytree(FIXTURES / name, tmp_path / "moved")
+    folder = shutil.copytree(FIXTURES / "format-1" / name, tmp_path / "moved")
     moved = [f"task.train={folder}/train.jsonl", f"task.model={folder}/base"]
     moved += [f"task.val={path}" for path in folder.glob("val.*")]
     assert printed("show", f"resume={folder}/run", *moved)
