@@ -106,7 +106,9 @@ def _take_steps(training: Training, folder: Path) -> ShortRun:
     config, progress, checkpoints = training.config, training.progress, folder / "checkpoints"
     training.evaluator = None  # It would score every validation row.
     folder.mkdir(exist_ok=True)
-    saver = Saver(checkpoints, config.checkpoint, training.world, training.state_dict)
+    saver = Saver(
+        checkpoints, config.checkpoint, training.world, training.state_dict, ownership=None
+    )
     loop, at_start = _WatchedLoop(training, folder, saver), Attributes.of(training)
     with saver.store:
         loop.run()
