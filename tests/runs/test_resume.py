@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -145,11 +146,17 @@ def test_after_a_change_the_lr_is_that_of_the_new_config(half, tmp_path, changes
 @pytest.mark.parametrize(
     "change",
     ["optim.weight_decay=0.5", "optim.betas=[0.5,0.9]", "optim.freeze=head", "amp=bf16", "amp=fp16",
-     "train.clip_norm=0.01", "task.dropout=0.5", "accum=fixed", "optim.groups=[{match:head,lr:1}]"],
+     "train.clip_norm=0.01", "task.dropout=0.5", "optim.groups=[{match:head,lr:1}]"],
 )  # fmt: skip
 def test_a_changed_setting_takes_effect(half, whole, change):
     resume(half, change)
     assert not load_weights(half)["head.weight"].equal(load_weights(whole)["head.weight"])
+
+
+def test_a_changed_split_takes_effect_and_keeps_the_result(half, whole):
+    resume(half, "accum=fixed")
+    assert "2 micro-batches" in (half / "train.log").read_text()
+    torch.testing.assert_close(load_weights(half), load_weights(whole), rtol=0, atol=1e-6)
 
 
 def test_a_change_survives_a_crash_before_the_next_checkpoint(half, tmp_path):
