@@ -77,6 +77,11 @@ def is_saved_buffer(module: nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """Those that run before the module, and those that run after it."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 # A chunk has this many logits. Smaller ones would read the projection's weights too often.
 LOGITS_PER_CHUNK = 1 << 24
@@ -107,12 +108,33 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if of_bias is not None:
                 of_bias.add_(error.sum(0, dtype=of_bias.dtype))
         ctx.gradients, ctx.factor = gradients, transform.scale / len(hidden)
+        ctx.transform, ctx.dtype = transform, dtype
+        ctx.save_for_backward(hidden, weight, bias, targets)
         return total / len(hidden)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, of_loss: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.gradients is None or torch.is_grad_enabled():
+            return *_gradients_from_all_logits(ctx, of_loss), None, None, None, None
         # They are handed over, so that autograd can keep them without a copy.
         gradients, ctx.gradients = ctx.gradients, None
         scaled = [None if each is None else each.mul_(of_loss * ctx.factor) for each in gradients]
         return *scaled, None, None, None, None
+
+
+def _gradients_from_all_logits(ctx: Any, of_loss: Tensor) -> list[Tensor | None]:
+    """For a second backward pass, or a gradient that is differentiated in its turn."""
+    *inputs, targets = ctx.saved_tensors
+    is_differentiated, cap = torch.is_grad_enabled(), ctx.transform.cap
+    with torch.enable_grad():
+        # Aliases keep a tied table's path through `hidden` out of these gradients.
+        inputs = [None if each is None else each.view_as(each) for each in inputs]
+        hidden, weight, bias = inputs
+        logits = functional.linear(hidden.to(ctx.dtype), weight.to(ctx.dtype))
+        logits = logits.to(torch.promote_types(ctx.dtype, torch.float32))
+        logits = ctx.transform.scale * (logits if bias is None else logits + bias)
+        loss = functional.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets)
+    needed = ctx.needs_input_grad[: len(inputs)]
+    learning = [each for each, is_needed in zip(inputs, needed, strict=True) if is_needed]
+    found = iter(torch.autograd.grad(loss, learning, of_loss, create_graph=is_differentiated))
+    return [next(found) if is_needed else None for is_needed in needed]

@@ -13,13 +13,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from trainer.tasks.hf.chunked_loss import LogitTransform, chunked_cross_entropy
 from trainer.tasks.hf.loss import Batch, Loss
 from trainer.tasks.hf.preprocessor import Preprocessor
 from trainer.tasks.hf.tokens import TokenRow
+from trainer.utils.torch_compat import forward_hooks
 
 FEWEST_LOGITS_IN_CHUNKS = 1 << 22
 
@@ -49,7 +50,11 @@ class TokenLoss(Loss):
     def loss_on_labelled_positions(self, model: Any, batch: Batch) -> Tensor:
         inputs, targets = self.inputs_and_targets(model, batch)
         projection = model.get_output_embeddings()
-        if not self._transform or len(targets) * projection.out_features < FEWEST_LOGITS_IN_CHUNKS:
+        if (
+            not self._transform
+            or _may_change_logits(model, projection)
+            or len(targets) * projection.out_features < FEWEST_LOGITS_IN_CHUNKS
+        ):
             return cross_entropy(self._logits(model, batch, inputs), targets)
         hidden: list[Tensor] = []
         self._logits(model, batch, inputs, divert_to=hidden)
@@ -151,6 +156,14 @@ class Seq2SeqLoss(TokenLoss):
 def _own_output(model: Any, batch: Batch) -> Any:
     inputs = {name: tensor for name, tensor in batch.items() if name != "positions"}
     return model(**inputs, use_cache=False)
+
+
+def _may_change_logits(model: Any, projection: nn.Module) -> bool:
+    """Chunks bypass whatever a subclass or a callback has put around the projection."""
+    return type(projection) is not nn.Linear or any(
+        "forward" in vars(module) or any(hook is not _keep_wanted for hook in forward_hooks(module))
+        for module in (model, projection)
+    )
 
 
 def _keep_wanted(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:

@@ -53,6 +53,9 @@ class Loss(ABC):
         """Does without padding from now on if the outputs stay the same, or else says why not."""
         if model.config.is_encoder_decoder:
             return "an encoder-decoder has two sequences in each row"
+        # The last block gives the padded shape back, and a trial in eval mode never skips it.
+        if any(getattr(module, "layerdrop", 0) for module in model.modules()):
+            return "LayerDrop skips some of its blocks"
         size = min(len(preprocessor.tokenizer), model.get_input_embeddings().weight.shape[0])
         ids = iter(size * n // 17 for n in range(2, 17))
         rows = [self.trial_row([next(ids) for _ in range(count)]) for count in TRIAL_LENGTHS]
