@@ -21,6 +21,7 @@ from trainer.utils.torch_compat import BatchNorm
 MOST_ROWS = 32
 WORK = 1e9  # The trial's tokens times the model's parameters, unless two rows are more.
 TOKENS_OF_A_ROW = 4  # This is assumed where a task gives no lengths.
+GATED_SEEDS = 16  # They find noise that comes in one pass of five, 97 times in 100.
 LARGEST_PROBE = 1 << 16  # The gradients of small tensors are quick to compute, and tell as much.
 
 Labels = tuple[float, ...]
@@ -28,8 +29,10 @@ Labels = tuple[float, ...]
 BATCH_NORM = "BatchNorm mixes the rows of a micro-batch."
 NOT_REPEATABLE = (
     "The same rows give another gradient each time. Draw from torch's, NumPy's or random's global "
-    "generator, and not from a private one. On a GPU, a kernel may not be deterministic."
+    "generator, and not from a private one, and count steps in after_update, not in loss. On a "
+    "GPU, a kernel may not be deterministic."
 )
+OTHER_NOISE = "the model or the loss draws random numbers other than dropout's"
 MISSING_WEIGHT = (
     "The loss is not a mean over what the task's weight method counts, which by default is rows. "
     "Have weight(batch) return what the loss divides by, such as target tokens or class weights."
@@ -76,7 +79,15 @@ def try_splitting(
     ):
         trial = _Trial(replace(loader, per_row=True), model, probes, autocast)
         rows = trial.pick_rows(most_rows) if among is None else trial.with_weight(among)
-        return trial.findings(rows) if len(rows) > 1 else SplitFindings()
+        if len(rows) < 2:
+            return SplitFindings()
+        found = trial.findings(rows)
+        # Without lengths, the parts may have had equal padding, which hides what depends on it.
+        may_miss_padding = among is None and loader.lengths is None
+        if may_miss_padding and not (found.cause or found.not_per_row):
+            unlike = trial.smallest_and_largest(each=2 if most_rows >= 4 else 1)
+            return found if unlike is None else trial.findings(unlike)
+        return found
 
 
 def has_half_weights(model: nn.Module) -> bool:
@@ -105,9 +116,8 @@ class _Trial:
 
     def pick_rows(self, most: int) -> Rows:
         """Short rows that have weight, of different lengths where the task gives lengths."""
-        count = min(len(self.loader), 1024)
-        rows = np.random.default_rng(0).choice(len(self.loader), count, replace=False)
-        lengths = np.full(count, TOKENS_OF_A_ROW)
+        rows = self._sample()
+        lengths = np.full(len(rows), TOKENS_OF_A_ROW)
         if self.loader.lengths is not None:
             lengths = self.loader.lengths[rows]
             order = np.argsort(lengths, kind="stable")
@@ -124,6 +134,19 @@ class _Trial:
                 picked[row] = _labels(loaded)
                 tokens -= length
         return self._by_label(picked, rows[np.argsort(lengths, kind="stable")][: 4 * MOST_ROWS])
+
+    def smallest_and_largest(self, each: int) -> Rows | None:
+        """That many rows of either kind, or `None` if a sample's rows are all of one size."""
+        loaded = {row: self._load(np.array([row])) for row in self._sample()[:MOST_ROWS]}
+        sizes = {row: _size(batch) for row, batch in loaded.items() if batch.weight}
+        if len(set(sizes.values())) < 2:
+            return None
+        rows = sorted(sizes, key=sizes.__getitem__)
+        return np.array(rows[:each] + rows[each:][-each:])
+
+    def _sample(self) -> Rows:
+        count = min(len(self.loader), 1024)
+        return np.random.default_rng(0).choice(len(self.loader), count, replace=False)
 
     def _by_label(self, picked: dict[int, Labels], spare: Rows) -> Rows:
         """Class weights show only if the parts differ in their classes, so this sees to that."""
@@ -151,13 +174,29 @@ class _Trial:
             if not cause:
                 not_per_row = not_per_row or "the model's noise is not laid out row by row"
             elif cause == NOT_REPEATABLE:
-                not_per_row = "the task draws from a generator of its own"
+                not_per_row = "the task has a generator of its own, or state that each pass changes"
         seed_everything(0, self.device)
         for _ in range(whole.masks.calls):
             draw_marker()
         draws = whole.generators != generator_states(self.device)
+        if draws and not not_per_row and self._sometimes_draws_by_row(rows[: cuts[0] + 1]):
+            not_per_row = OTHER_NOISE
         fused = whole.masks.replaced_fused_attention
         return SplitFindings(difference, cause, not_per_row, draws, fused)
+
+    def _sometimes_draws_by_row(self, rows: Rows) -> bool:
+        """A draw for the whole pass may decide whether there is noise, as in `if random() < p`."""
+        batches = [self._load(each) for each in (rows, rows[:-1])]
+        for seed in range(1, GATED_SEEDS):
+            states = []
+            for loaded in batches:
+                seed_everything(seed, self.device)
+                with self.dropout.using(RowMasks(0, loaded.rows)):
+                    self._loss(loaded)
+                states.append(generator_states(self.device))
+            if states[0] != states[1]:
+                return True
+        return False
 
     def _why_not_per_row(
         self, rows: Rows, whole: _PassResult, pieces: list[_PassResult]
@@ -170,7 +209,7 @@ class _Trial:
         if any(each.masks.sequences_per_row != whole.masks.sequences_per_row for each in pieces):
             return "a dropout's input does not have the rows as its first dimension"
         if any(each.generators != whole.generators for each in pieces):
-            return "the model or the loss draws random numbers other than dropout's"
+            return OTHER_NOISE
         return None
 
     def _diagnose(self, rows: Rows, parts: list[Rows]) -> tuple[float, str | None]:
@@ -198,14 +237,16 @@ class _Trial:
     def _load(self, rows: Rows) -> MicroBatch:
         return self.loader.micro_batches([rows], number=0, seed=0)[0]
 
+    def _loss(self, loaded: MicroBatch) -> Tensor:
+        with self.autocast():
+            return self.loader.task.loss(self.model, to_device(loaded.batch, self.device))
+
     def _run(self, rows: Rows) -> _PassResult:
         loaded, masks = self._load(rows), RowMasks(0, rows)
         seed_everything(0, self.device)
         self.model.zero_grad()
         with self.dropout.using(masks):
-            with self.autocast():
-                loss = self.loader.task.loss(self.model, to_device(loaded.batch, self.device))
-            loss.backward()
+            self._loss(loaded).backward()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.probes]
         flat = torch.cat([each.to_dense().flatten().cpu().double() for each in gradients])
         return _PassResult(loaded.weight, flat, masks, generator_states(self.device))
@@ -213,14 +254,22 @@ class _Trial:
 
 def _labels(one_row: MicroBatch) -> Labels:
     """The single numbers in a row, among which is its class if it has one."""
+    return tuple(float(each.real) for each in _tensors(one_row) if each.numel() == 1)
+
+
+def _size(loaded: MicroBatch) -> int:
+    return sum(each.numel() for each in _tensors(loaded))
+
+
+def _tensors(loaded: MicroBatch) -> list[Tensor]:
     tensors: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
         tensors.append(tensor)
         return tensor
 
-    map_tensors(note, one_row.batch)
-    return tuple(float(each.real) for each in tensors if each.numel() == 1)
+    map_tensors(note, loaded.batch)
+    return tensors
 
 
 def _difference(whole: _PassResult, pieces: list[_PassResult]) -> float:
