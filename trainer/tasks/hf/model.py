@@ -12,6 +12,7 @@ from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.tasks.hf.lora import Lora
 from trainer.tasks.hf.source import ModelSource, quiet
 from trainer.tasks.hf.ties import save_with_true_ties
+from trainer.utils.console import log
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class ModelLoader:
         self._new_layers: list[str] = []
         self._restored: dict[str, Any] = {}
         self._files: dict[str, bytes] = {}
+        self._base_tokens: dict[str, Any] = {}
 
     def load(self, config: Any, largest_id: int) -> Any:
         """The transformers model in float32 and eval mode. It must know token `largest_id`."""
@@ -38,6 +40,7 @@ class ModelLoader:
             model = self._without_weights(auto, config)
         else:
             model = self._with_weights(auto, config)
+        self._base_tokens = _steering_tokens(model)
         largest_id = max(largest_id, self.source.pad_id)
         size = getattr(model.get_input_embeddings(), "num_embeddings", None)
         if size and largest_id >= size:
@@ -164,12 +167,34 @@ class ModelLoader:
             if adapter:
                 model.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # It is peft's blank model card.
+                self._save_generation_config(model, folder)
             else:
                 whole = model.merge_and_unload() if self.lora else model
                 # transformers leaves out Marian's position tables, though it lets them train.
                 whole._keys_to_ignore_on_save = set()
                 save_with_true_ties(whole, folder)
             self.source.tokenizer.save_pretrained(folder)
+
+    def _save_generation_config(self, model: Any, folder: Path) -> None:
+        if not model.can_generate():
+            return
+        model.generation_config.save_pretrained(folder)
+        trained = _steering_tokens(model)
+        if changed := [name for name in trained if trained[name] != self._base_tokens[name]]:
+            log.warning(
+                "This run has its own %s, but transformers gives an adapter the base model's. "
+                "After loading the adapter, set `model.generation_config = "
+                "GenerationConfig.from_pretrained(FOLDER)`, or export without --adapter.",
+                " and ".join(changed),
+            )
+
+
+def _steering_tokens(model: Any) -> dict[str, set[int | None]]:
+    """The tokens with which generation starts and ends."""
+    settings = getattr(model, "generation_config", None)
+    names = ("eos_token_id", "decoder_start_token_id", "forced_bos_token_id")
+    values = {name: getattr(settings, name, None) for name in names}
+    return {name: set(ids if isinstance(ids, list) else [ids]) for name, ids in values.items()}
 
 
 def _checkpoint_activations(model: Any) -> None:
