@@ -242,6 +242,7 @@ class PretrainedTask(Task):
             yield from map(_with_answer, rows, self.predict_rows(model, rows, sampling))
 
     def export(self, model: Any, folder: Path, adapter: bool) -> None:
+        self.preprocessor.prepare_export()
         self.model_loader.export(model, folder, adapter)
 
 

@@ -62,6 +62,9 @@ class Preprocessor(ABC):
     def adopt(self, training: TrainingFacts) -> None:  # noqa: B027
         """Takes in what `survey` found in the training rows, just now or for the cache."""
 
+    def prepare_export(self) -> None:  # noqa: B027
+        """Makes the tokenizer do alone what this class has done for it."""
+
     def take_warnings(self) -> list[str]:
         """What `tokenise` has had to leave out or change since the last call."""
         return []

@@ -180,7 +180,7 @@ class ReleasedConversations(ReleasedCausal):
         return super().stop_ids() + closing_ids(self.tokenizer)
 
     def whole_prompts(self, rows: list[Row]) -> list[list[int]]:
-        chats = [self._question(row)._replace(day=self.day) for row in rows]
+        chats = [self._question(row) for row in rows]  # They get the real date, as in the export.
         return self._ids([render(self.tokenizer, chat, then_reply=True) for chat in chats])
 
     def _question(self, row: Row) -> Chat:
