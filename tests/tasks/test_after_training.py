@@ -142,6 +142,10 @@ def test_char_lm_stays_the_model_that_it_was(characters, refusal, command, chang
     assert f"trained with task.{change.partition('=')[0]}=" in message
 
 
+def test_char_lm_takes_the_value_that_is_in_force(characters):
+    assert evaluation(characters / "run", "task.span_ramp=32") == evaluation(characters / "run")
+
+
 def test_char_lm_scores_no_training_text_unasked(characters, refusal, tmp_path):
     run, rows = characters / "run", evaluation(characters / "run")["rows"]
     assert "would score rows that it was trained on" in refusal(

@@ -55,6 +55,13 @@ class OlderRuns:
     value: Any
 
 
+@dataclass(frozen=True)
+class WhenUnset:
+    """The value that a task uses for a setting that is null."""
+
+    value: Any
+
+
 def marks_in(annotation: Any, kind: type) -> list[Any]:
     """The objects of one kind that an `Annotated` type carries."""
     marks = typing.get_args(annotation)[1:] if typing.get_origin(annotation) is Annotated else ()
@@ -72,11 +79,12 @@ class TaskDeclaration:
     roles: dict[str, Role] = field(default_factory=dict)
     per_task_keys: tuple[str, ...] = ()  # The most specific is first.
     older_runs: dict[str, OlderRuns] = field(default_factory=dict)
+    when_unset: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of_class(cls, task: Any) -> "TaskDeclaration":
         owners = inspect.getmro(task) if inspect.isclass(task) else ()
-        roles, older_runs = {}, {}
+        roles, older_runs, when_unset = {}, {}, {}
         for owner in reversed(owners):
             has_constructor = inspect.isfunction(vars(owner).get("__init__"))
             for name, parameter in parameters_of(owner).items() if has_constructor else ():
@@ -85,8 +93,12 @@ class TaskDeclaration:
                     roles[name] = role
                 for mark in marks_in(annotation, OlderRuns):
                     older_runs[name] = mark
+                for mark in marks_in(annotation, WhenUnset):
+                    when_unset[name] = mark.value
         keys = [vars(owner).get("per_task_key") for owner in owners]
-        return cls(roles, tuple(key for key in keys if isinstance(key, str)), older_runs)
+        return cls(
+            roles, tuple(key for key in keys if isinstance(key, str)), older_runs, when_unset
+        )
 
     @classmethod
     def of_object(cls, task: object) -> "TaskDeclaration":

@@ -119,9 +119,16 @@ def _takes_effect(key: str, command: str, config: Config) -> bool:
 
 
 def _changes_with(role: Role, changes: Changes, config: Config) -> list[str]:
-    names = TaskDeclaration.of_section(config.task).having(role)
-    prefixes = tuple(f"task.{name}." for name in names)
-    return [key for key in changes if f"{key}.".startswith(prefixes)]
+    """Without those that only spell out, or leave out, the value that is in force."""
+    declared = TaskDeclaration.of_section(config.task)
+    prefixes = tuple(f"task.{name}." for name in declared.having(role))
+    keys = []
+    for key, values in changes.items():
+        unset = declared.when_unset.get(key.removeprefix("task."))
+        old, new = (unset if value is None else value for value in values)
+        if f"{key}.".startswith(prefixes) and old != new:
+            keys.append(key)
+    return keys
 
 
 def _as_trained(run: "TrainedRun", names: set[str]) -> Config:

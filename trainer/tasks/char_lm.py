@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from trainer.config.roles import Role
+from trainer.config.roles import Role, WhenUnset
 from trainer.errors import ConfigError
 from trainer.task import AnsweredPrompt, Sampling, Task
 from trainer.utils.validation import Count, Fraction, NotNegative, Rule
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trainer.tasks.characters.model import Transformer
 
 CHARACTERS_PER_SAMPLE = 100
+DEFAULT_RAMP = 32
 
 # A ramp of 1 has no slope at whole distances, so a span could never start to grow.
 Ramp = Annotated[int, Rule("a whole number of at least 2", lambda value: value >= 2)]
@@ -41,7 +42,7 @@ class CharLM(Task):
         positions: Annotated[Literal["rotary", "learned"], Role.DEFINES_MODEL] = "rotary",
         dropout: Annotated[Fraction, Role.TRAINING_ONLY] = 0.0,
         adaptive_span: Annotated[bool, Role.DEFINES_MODEL] = False,
-        span_ramp: Annotated[Ramp | None, Role.DEFINES_MODEL] = None,
+        span_ramp: Annotated[Ramp | None, Role.DEFINES_MODEL, WhenUnset(DEFAULT_RAMP)] = None,
         span_penalty: Annotated[NotNegative | None, Role.TRAINING_ONLY] = None,
     ) -> None:
         from trainer.tasks.characters.model import Shape
@@ -56,7 +57,7 @@ class CharLM(Task):
             raise ConfigError("task.span_ramp and task.span_penalty need task.adaptive_span=true.")
         held_out = 0.0 if val is not None else 0.1 if val_fraction is None else val_fraction
         self._corpus = Corpus(train, val, held_out, context)
-        ramp = (span_ramp or 32) if adaptive_span else None
+        ramp = (span_ramp or DEFAULT_RAMP) if adaptive_span else None
         self._shape, self._dropout = Shape(context, layers, heads, width, rotary, ramp), dropout
         self._span_penalty = 2e-6 if span_penalty is None else span_penalty
 
