@@ -46,25 +46,32 @@ def screen(output):
     return [line.rstrip() for line in lines]
 
 
-@pytest.mark.parametrize("to_file", [False, True])
-def test_what_user_code_prints_outlasts_the_bar(tmp_path, to_file):
-    words = [*TOY, *QUICK, "train.steps=3", "eval.every=2", f"task.name={__name__}.Talkative"]
+def on_a_terminal(arguments, folder, stdout=None):
+    """All that Python writes to a terminal when it is given these arguments."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "TERM": "xterm", "COLUMNS": "80"}
     ours, theirs = pty.openpty()
-    with (tmp_path / "out.txt").open("w") as file:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "trainer", *words, f"callbacks.a._target_={__name__}.Chatty"],
-            stdout=file if to_file else theirs,
-            stderr=theirs,
-            env=environment,
-            cwd=tmp_path,
-        )
+    process = subprocess.Popen(
+        [sys.executable, *arguments],
+        stdout=stdout or theirs,
+        stderr=theirs,
+        env=environment,
+        cwd=folder,
+    )
     os.close(theirs)
     shown = b""
     with open(ours, "rb", buffering=0) as device, pytest.raises(OSError):  # noqa: PTH123
         while True:
             shown += device.read(4096)
     assert process.wait() == 0
+    return shown
+
+
+@pytest.mark.parametrize("to_file", [False, True])
+def test_what_user_code_prints_outlasts_the_bar(tmp_path, to_file):
+    words = [*TOY, *QUICK, "train.steps=3", "eval.every=2", f"task.name={__name__}.Talkative"]
+    words.append(f"callbacks.a._target_={__name__}.Chatty")
+    with (tmp_path / "out.txt").open("w") as file:
+        shown = on_a_terminal(["-m", "trainer", *words], tmp_path, file if to_file else None)
     assert b"ms/step" in shown
     lines = (tmp_path / "out.txt").read_text().splitlines() if to_file else screen(shown.decode())
     printed = [line for line in lines if re.search("said|evaluating|unfinished", line)]
@@ -87,3 +94,24 @@ def test_a_piped_line_has_its_own_steps_loss(tmp_path, capsys, monkeypatch, seco
     losses = records(tmp_path, "train/loss")
     for step, text in shown.items():
         assert text == ("no update" if step == "2" else f"loss {losses[int(step)]:.4f}")
+
+
+PREDICTING = """
+from trainer.data.write import write_rows
+from trainer.utils.console import messages, progress
+
+def rows():
+    with progress("Predicting", 2) as advance:
+        for number in range(2):
+            yield {"[b]": str(number) * 100}
+            advance(1)
+
+with messages():
+    write_rows(rows(), None)
+"""
+
+
+def test_predicted_rows_stand_whole_above_the_bar(tmp_path):
+    shown = on_a_terminal(["-c", PREDICTING], tmp_path).decode()
+    assert "Predicting" in shown
+    assert list(filter(None, screen(shown))) == [f'{{"[b]": "{digit * 100}"}}' for digit in "01"]

@@ -24,8 +24,7 @@ def write_rows(rows: Iterable[dict[str, Any]], path: Path | None) -> int:
     An existing file is replaced only once every row has been written.
     """
     if path is None:
-        is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
-        return _write_json_lines(rows, sys.stdout, ascii_only=not is_unicode)
+        return _print_json_lines(rows)
 
     suffix = path.suffix.lower()
     if suffix not in (".csv", ".tsv", ".jsonl", ".ndjson", ".json"):
@@ -48,15 +47,22 @@ def write_rows(rows: Iterable[dict[str, Any]], path: Path | None) -> int:
         raise DataError(f"Cannot write {path}: {error.strerror or error}.") from None
 
 
-def _write_json_lines(
-    rows: Iterable[dict[str, Any]], file: TextIO, ascii_only: bool = False
-) -> int:
-    count, is_terminal = 0, file.isatty()
+def _print_json_lines(rows: Iterable[dict[str, Any]]) -> int:
+    is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
+    count, is_terminal = 0, sys.stdout.isatty()
     for row in rows:
-        line = _json(row, ascii_only)
+        line = _json(row, ascii_only=not is_unicode)
         if is_terminal:  # JSON itself escapes only the control characters below the space.
             line = re.sub(r"[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", line)
-        file.write(line + "\n")
+        print(line)  # It looks up stdout anew, which a progress bar may have replaced by now.
+        count += 1
+    return count
+
+
+def _write_json_lines(rows: Iterable[dict[str, Any]], file: TextIO) -> int:
+    count = 0
+    for row in rows:
+        file.write(_json(row) + "\n")
         count += 1
     return count
 
