@@ -123,3 +123,20 @@ def test_other_libraries_and_threads_are_named(capsys, monkeypatch):
 def test_the_adamw_that_transformers_removed_points_to_ours(name, capsys):
     assert execute([*TOY, f"optim.name={name}"]) == 2
     assert "optim=bert_adamw" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "is_empty"),
+    [
+        ("", True),
+        ("# @package _global_\n# seed: 3\n", True),
+        ("seed: 3\n", False),
+        ("defaults: [override /sched: constant]\n", False),
+    ],
+)
+def test_an_empty_experiment_is_pointed_out(capsys, content, is_empty):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mine.yaml").write_text(content)
+    assert execute([*TOY, *QUICK, *SHORT, "--config-dir", "conf", "experiment=mine"]) == 0
+    said = [each for each in warnings_in(capsys) if "experiment/mine.yaml is empty" in each]
+    assert len(said) == is_empty

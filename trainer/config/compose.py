@@ -115,6 +115,17 @@ def keys_set_by_user(words: Sequence[str], config_dirs: Sequence[str | Path] = (
     return keys
 
 
+def empty_experiments(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> list[str]:
+    """The chosen experiment files that set nothing and bring in no other file."""
+    if not config_dirs:
+        return []
+    files = ConfigFiles(config_dirs)
+    choices = group_choices([Override.parse(word) for word in words], files, None)
+    layers, _ = files.choose(list(choices.values()))
+    chosen = [layer.name for layer in layers if layer.group == "experiment" and not layer.values]
+    return [name for name in chosen if files.is_empty(name)]
+
+
 def group_choices(
     overrides: Sequence[Override], files: ConfigFiles, saved: Mapping[str, Any] | None
 ) -> dict[str, str]:

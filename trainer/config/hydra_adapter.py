@@ -63,6 +63,11 @@ class ConfigFiles:
     def options(self, group: str) -> list[str]:
         return self.loader.get_group_options(group)
 
+    def is_empty(self, name: str) -> bool:
+        """Whether a file has neither values nor a defaults list."""
+        loaded: Any = self.loader.repository.load_config(name)
+        return not loaded.config and not loaded.defaults_list
+
     def choose(self, choices: Sequence[str]) -> tuple[list[Layer], dict[str, str]]:
         """The layers for words such as optim=radam, in order, and each group's option."""
         if self.config_dirs:

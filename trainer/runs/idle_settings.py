@@ -1,8 +1,8 @@
-"""Warns of an optimizer's or scheduler's setting that another setting leaves without effect."""
+"""Warns of an empty experiment, and of a setting that another one leaves without effect."""
 
 from collections.abc import Iterator
 
-from trainer.config.compose import keys_set_by_user
+from trainer.config.compose import empty_experiments, keys_set_by_user
 from trainer.runs.recipes import Recipes
 from trainer.runs.request import RunRequest
 from trainer.training.state import Training
@@ -14,6 +14,8 @@ Idle = Iterator[tuple[str, str]]
 
 def warn_of_idle_settings(request: RunRequest, recipes: Recipes, training: Training) -> None:
     """Only for what the user has set: a default that has no effect misleads nobody."""
+    for name in empty_experiments(request.words, request.config_dirs):
+        log.warning("%s is empty, so it has no effect. Check that it was saved.", name)
     idle = [*_of_optimizer(recipes, training), *_of_scheduler(recipes, training)]
     given = keys_set_by_user(request.words, request.config_dirs) if idle else set()
     for key, reason in idle:
