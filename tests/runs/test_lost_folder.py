@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -134,6 +135,21 @@ def test_a_deleted_folder_stops_a_run_that_writes_nothing():
         train_object(task, "run", *QUICK, "train.steps=20000", "log.every=20000")
     assert not Path("run").exists()
     assert saved_steps(rescued())[0] < 20000
+
+
+def test_an_emptied_folder_stops_the_run_and_no_step_is_lost():
+    def empty_the_folder(model):
+        if len(task.seen[True]) == 3:
+            subprocess.run("rm -rf run/*", shell=True, check=True)
+
+    task = Tagging()
+    task.after_update = empty_the_folder
+    with pytest.raises(FolderLost):
+        train_object(task, "run", *WORDS)
+    assert list(contents("run")) == [Path(".lock")]
+    train_object(Tagging(), rescued(), "resume=auto")
+    train_object(Tagging(), "whole", *WORDS)
+    assert_same_weights(rescued(), Path("whole"))
 
 
 @pytest.mark.parametrize("looks", range(1, 7))

@@ -152,6 +152,8 @@ class RunFolder:
         self.check_owned()
         with writing_to(self.path), staged_write(self.path / name) as staging:
             staging.write_text(text, encoding="utf-8", errors="backslashreplace")
+        if self.ownership and name not in self.ownership.written:
+            self.ownership.written += (name,)
 
     def records(self) -> Iterator[Record]:
         return read_history(self.history)

@@ -15,21 +15,26 @@ class Ownership:
 
     path: Path
     inode: int | None
+    written: tuple[str, ...] = ()  # `rm -rf FOLDER/*` spares the lock, but takes all of these.
     _lost: bool = False
     _next_look: float = 0.0
 
     @classmethod
     def of(cls, path: Path) -> "Ownership":
-        return cls(path, _lock_inode(path))
+        return cls(path, _inode(path / LOCK))
 
     def is_lost(self) -> bool:
-        """Whether the folder was moved, deleted or replaced. Once lost, it stays lost."""
+        """Whether the folder was moved, deleted, emptied or replaced. It then stays lost."""
         try:
-            if _lock_inode(self.path) != self.inode:
+            if _inode(self.path / LOCK) != self.inode or self._was_emptied():
                 self._lost = True
         except OSError:  # A fault of the disk is for the next write to report.
             pass
         return self._lost
+
+    def _was_emptied(self) -> bool:
+        is_gone = (_inode(self.path / name) is None for name in self.written)
+        return bool(self.written) and all(is_gone)
 
     def was_lost_lately(self) -> bool:
         """As `is_lost`, but cheap enough to ask at every step, even on a network's disk."""
@@ -39,9 +44,9 @@ class Ownership:
         return self.is_lost()
 
 
-def _lock_inode(folder: Path) -> int | None:
+def _inode(file: Path) -> int | None:
     try:
-        return (folder / LOCK).stat().st_ino
+        return file.stat().st_ino
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
             return None
