@@ -67,6 +67,18 @@ def test_a_released_run_keeps_its_wrong_tokens_and_is_warned(
     assert shown(run)[0]["trained"] == wrong
 
 
+def test_only_a_released_run_trains_on_the_raw_json_of_a_file_with_another_extension(
+    models, tmp_path, start_as_released
+):
+    data = write_jsonl(tmp_path / "a.jsonlines", [{"body": "one two"}, {"body": "three"}])
+    start_as_released(models("gpt2"), data, tmp_path / "old", "task.text=body")
+    start(models("gpt2"), data, tmp_path / "new", "task.text=body")
+    for run, text in (("old", Path(data).read_text() + "</s>"), ("new", "one two</s>three</s>")):
+        for last_step in (2, 3):
+            trainer.run([f"resume={tmp_path / run}", f"train.stop_after={last_step}"])
+        assert "".join(row["text"] for row in shown(tmp_path / run)) == text
+
+
 def test_a_released_run_with_right_tokens_is_not_warned(
     models, tmp_path, capsys, start_as_released
 ):
