@@ -1,6 +1,7 @@
 """Turns a command line into a checked Config: defaults, then files or a saved run, then words."""
 
 import copy
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from trainer.config.schema import (
     read_config,
 )
 from trainer.errors import ConfigError, did_you_mean
-from trainer.utils.console import log
+from trainer.utils.console import log, logging_from
 
 _RUN_PATHS = keys_with(Role.NAME | Role.PATH)
 
@@ -206,7 +207,8 @@ def _declaration_of_task(values: dict[str, Any], settings: Sequence[Override]) -
     """The task's own words are left out, because its declaration says how they are read."""
     values = copy.deepcopy(values)
     others = [each for each in settings if not re.match(r"task\.(?!name$)", each.key)]
-    _apply(values, others, TaskDeclaration())
+    with logging_from(logging.ERROR):  # The words are applied again, and any warning comes then.
+        _apply(values, others, TaskDeclaration())
     return TaskDeclaration.of_section({"name": task_name(values)})
 
 
