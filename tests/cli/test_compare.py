@@ -110,6 +110,16 @@ def test_a_live_run_is_told_from_a_killed_one_without_torch_and_without_a_write(
     assert rows == [["10", "1m15s", "running", "live"], ["15", "1m45s", "killed", "dead"]]
 
 
+def test_a_run_does_not_differ_in_settings_that_are_newer_than_it(compare):
+    task = {"name": "causal_lm"}
+    old = {"seed": 0, "task": task}
+    new = {"seed": 1, "task": task | {"as_chat": False}, "eval": {"samples": 0}}
+    for name, config in (("old", old), ("new", new)):
+        make_run(f"runs/{name}", [0.5]).config.write_text(as_yaml(config))
+    header, row = compare("runs")[2:4]
+    assert (header.split()[:2], row.split()[:2]) == (["#", "n"], ["1", "2"])
+
+
 def test_settings_that_do_not_fit_go_under_their_row(compare):
     long = {f"setting_{n}": "宽" * 6 for n in range(5)}
     make_run("a", [0.2], **long)

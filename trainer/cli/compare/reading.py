@@ -8,9 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from trainer.config.changes import values_of_older_runs
 from trainer.config.schema import flatten
 from trainer.errors import ConfigError
 from trainer.loggers.base import Record
+from trainer.registry import SHIPPED_TASKS
 from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.request import config_in
 from trainer.utils.console import log
@@ -115,7 +117,14 @@ def _read(path: Path, name: str) -> ComparedRun | None:
         log.warning("%s is left out: its %s cannot be read.", path, damaged)
         return None
     status = "killed" if summary.status == "running" and not is_live else summary.status
-    return ComparedRun(name, folder, flatten(config), summary, status)
+    return ComparedRun(name, folder, _settings(config), summary, status)
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """With the settings that are newer than the run, so that it does not seem to differ in them."""
+    settings = flatten(config)
+    is_shipped = str(settings.get("task.name")) in SHIPPED_TASKS  # No user's code is imported.
+    return values_of_older_runs(config if is_shipped else {}) | settings
 
 
 def _is_sound(summary: Summary) -> bool:
