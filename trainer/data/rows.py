@@ -61,13 +61,16 @@ class ColumnRequest:
     all_cells: bool = False  # It asks for the same, for a file that is not to be answered.
     documents: bool = False  # It reads a plain text file as one document, not as a row per line.
     notes: list[str] = field(default_factory=list)
+    warned: set[str] = field(default_factory=set)  # These of the notes are shown as warnings.
     # With `documents`, a file that holds JSON or a table is read as rows whatever its extension.
     # Runs of the first release trained on such a file as raw text, and must go on doing so.
     rows_in_documents: bool = False
 
-    def note(self, text: str) -> None:
+    def note(self, text: str, is_warning: bool = False) -> None:
         if text not in self.notes:
             self.notes.append(text)
+        if is_warning:
+            self.warned.add(text)
 
     def note_gap(self, origin: RowSource) -> None:
         """Answers that are pasted beside the file would be out of line below a blank row."""

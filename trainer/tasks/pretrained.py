@@ -192,7 +192,8 @@ class PretrainedTask(Task):
             return " The content of its files has changed."
         return (
             " Its files are unchanged, but give other tokens: look for a change to the tokenizer, "
-            "the chat template, the columns, task.max_length or task.val_fraction."
+            "the chat template, the columns, the languages, task.prefix, task.separator, "
+            "task.max_length or task.val_fraction."
         )
 
     def _rows_for_show(self, dataset: Any) -> RowViewer | None:

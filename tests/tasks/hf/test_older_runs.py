@@ -68,14 +68,17 @@ def test_a_released_run_keeps_its_wrong_tokens_and_is_warned(
 
 
 def test_only_a_released_run_trains_on_the_raw_json_of_a_file_with_another_extension(
-    models, tmp_path, start_as_released
+    models, tmp_path, capsys, start_as_released
 ):
     data = write_jsonl(tmp_path / "a.jsonlines", [{"body": "one two"}, {"body": "three"}])
     start_as_released(models("gpt2"), data, tmp_path / "old", "task.text=body")
     start(models("gpt2"), data, tmp_path / "new", "task.text=body")
     for run, text in (("old", Path(data).read_text() + "</s>"), ("new", "one two</s>three</s>")):
         for last_step in (2, 3):
+            capsys.readouterr()
             trainer.run([f"resume={tmp_path / run}", f"train.stop_after={last_step}"])
+            is_warned = f"Warning: task.train: {data} looks like JSON" in capsys.readouterr().err
+            assert is_warned == (run == "old")
         assert "".join(row["text"] for row in shown(tmp_path / run)) == text
 
 

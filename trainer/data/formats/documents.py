@@ -45,11 +45,17 @@ def format_of_document(path: Path, request: ColumnRequest) -> str:
         kind = "tsv"
     if kind != "text" and request.rows_in_documents:
         return kind
-    if kind != "text" or is_table:
+    if kind != "text":
         request.note(
             f"{path} looks like {'JSON' if kind == 'json' else 'a table'}, but is read whole, as "
-            f"one document. To read one column, give it the extension "
-            f"{'.jsonl' if kind == 'json' else '.csv'} and set {setting}"
+            f"one document, as release 0.1.0 read it. A new run reads the column that {setting} "
+            "names, and init_from=RUN gives it these weights",
+            is_warning=True,
+        )
+    elif is_table:
+        request.note(
+            f"{path} looks like a table, but is read whole, as one document. To read one column, "
+            f"give it the extension .csv and set {setting}"
         )
     elif is_named:
         request.note(f"a plain text file has no columns, so {setting}={name} does not apply to it")

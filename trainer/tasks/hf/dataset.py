@@ -117,19 +117,19 @@ class Splits:
         # The rows of one conversation stay together. Blocks of packed text stand alone.
         owners = rows.indices if self.preprocessor.reads_documents else rows.examples
         distinct, owner_of_row = np.unique(owners, return_inverse=True)
-        mask = held_out(len(distinct), self.val_fraction, self.seed, rows.targets)[owner_of_row]
-        if not mask.any():
+        chosen = held_out(len(distinct), self.val_fraction, self.seed, rows.targets)
+        if not chosen.any():
             raise TooFewRows(
                 f"task.train has too few rows ({len(distinct)}) to hold some out for validation. "
                 "Give task.val, or do without: task.val_fraction=0."
             )
-        checksum = digest([rows.facts["source"], rows.facts.get("classes"), mask.tobytes()])
+        checksum = digest([rows.facts["source"], rows.facts.get("classes"), chosen.tobytes()])
         if self._restored and checksum != self.held_out:
             raise DataError(
                 "The rows that this run held out cannot be found again, because the training data, "
                 "the seed or task.val_fraction has changed. Name the rows: task.val=FILE."
             )
-        self.held_out = checksum
+        self.held_out, mask = checksum, chosen[owner_of_row]
         self._rows = {"train": rows.select(~mask), "val": rows.select(mask)}
 
 
@@ -186,7 +186,7 @@ def _cached_rows(
     for note in rows.facts["notes"]:
         log.info("%s: %s", table.key, renamed(note))
     for warning in rows.facts["warnings"]:
-        log.warning("%s: %s", table.key, warning)
+        log.warning("%s: %s", table.key, renamed(warning))
     rows.origins.names = [renamed(name) for name in rows.origins.names]
     return rows
 
@@ -261,7 +261,9 @@ def _prepare(
     if (share := facts["unknown"] / facts["tokens"]) > NOTABLE_UNKNOWN_SHARE:
         request.note(f"{share:.1%} of the tokens stand for text that the tokenizer lacks")
     files = [str(path) for path in table.files]
-    facts |= {"notes": request.notes, "files": files, "source": table.identity}
+    notes = [note for note in request.notes if note not in request.warned]
+    warnings += sorted(request.warned)
+    facts |= {"notes": notes, "files": files, "source": table.identity}
     facts |= {"warnings": warnings, "origins": origins.write(folder)}
     (folder / "facts.json").write_text(json.dumps(facts))
 

@@ -182,6 +182,11 @@ def test_whole_conversations_are_held_out(chat_model, tmp_path):
     assert not set(train) & set(val)
     assert sorted(train + val) == [n for n in range(20) for _ in range(1 + n % 3)]
 
+    # At another length they make fewer rows, and `eval` still finds the same conversations.
+    shorter = CausalLM(chat_model, task.train, None, 0.25, max_length=8, **settings)
+    shorter.splits.restore(task.assets())
+    assert shorter.dataset("val").examples.tolist() == sorted(set(val)) != val
+
 
 def test_what_is_not_trained_is_counted(show, tmp_path):
     muted = [turns("a")[0], {"role": "assistant", "content": "b", "weight": 0}]
