@@ -187,9 +187,16 @@ def test_an_answer_of_the_wrong_form_is_explained(tmp_path, method, answer):
 
 @pytest.mark.parametrize(("broken", "calls", "step"), [("evaluate", 0, 8), ("collate", 5, 5)])
 def test_a_bug_in_evaluating_or_loading_loses_no_step(tmp_path, broken, calls, step):
-    task, words, left = Tagging(), [*SHORT, "eval.every=null"], iter(range(calls))
-    works = getattr(task, broken)
-    setattr(task, broken, lambda *given: (1 / (next(left, -1) + 1), works(*given))[1])
+    task, words = Tagging(), [*SHORT, "eval.every=null"]
+    works, task.calls_left = getattr(task, broken), calls  # The trial puts an attribute back.
+
+    def works_for_a_while(*given):
+        if not task.calls_left:
+            raise ZeroDivisionError
+        task.calls_left -= 1
+        return works(*given)
+
+    setattr(task, broken, works_for_a_while)
     with pytest.raises(ZeroDivisionError):
         train_object(task, tmp_path / "a", *words)
     assert saved_steps(tmp_path / "a") == [step]
