@@ -38,7 +38,7 @@ SCORED_PASSES = 2
 
 
 @dataclass(frozen=True)
-class Scores:
+class ModelScores:
     """A model as evaluation sees it."""
 
     split: str
@@ -57,7 +57,7 @@ class ShortRun:
     updates: int
     at_start: Attributes
     at_halfway: Attributes | None
-    scores: Scores | None = None
+    scores: ModelScores | None = None
 
 
 def run_straight(config: Config, world: World, *, users: Config, folder: Path) -> ShortRun:
@@ -89,7 +89,9 @@ def run_resumed(config: Config, world: World, *, checkpoint: Path, folder: Path)
     return _take_steps(resume(Recipes.read(config), world, Checkpoint.open(checkpoint)), folder)
 
 
-def score_reloaded(config: Config, world: World, *, checkpoint: Path, like: Scores) -> Scores:
+def score_reloaded(
+    config: Config, world: World, *, checkpoint: Path, like: ModelScores
+) -> ModelScores:
     """Loads the checkpoint as `trainer eval` does."""
     trained = TrainedRun.open("eval", str(checkpoint), None, [f"device={config.device}"])
     config = trained.config
@@ -137,7 +139,9 @@ class _WatchedLoop(Loop):
             self.at_halfway = Attributes.of(self.training)
 
 
-def _score(engine: Engine, loader: BatchLoader, precision: Precision, parts: list[Rows]) -> Scores:
+def _score(
+    engine: Engine, loader: BatchLoader, precision: Precision, parts: list[Rows]
+) -> ModelScores:
     """Every rank scores every part. The task's metrics are left out: they may need all rows."""
     model, losses = engine.model, []
     with torch.no_grad(), in_eval_mode(model), engine.evaluating():
@@ -148,4 +152,4 @@ def _score(engine: Engine, loader: BatchLoader, precision: Precision, parts: lis
                     losses.append(float(engine.evaluate(each.batch)[0]))
     weights = {name: checksum(each) for name, each in model.named_parameters()}
     is_coarse = precision.name != "fp32" or has_half_weights(model)
-    return Scores(loader.split, parts, losses, weights, 1e-2 if is_coarse else 1e-5)
+    return ModelScores(loader.split, parts, losses, weights, 1e-2 if is_coarse else 1e-5)
