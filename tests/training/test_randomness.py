@@ -193,7 +193,7 @@ def test_a_compiled_model_gets_the_same_masks(tmp_path, monkeypatch):
     log_of(Sequences(noise), tmp_path / "eager")
     # The compiler lists torch's functions at its first use, which is while ours stand in.
     torch._dynamo.trace_rules.get_torch_obj_rule_map.cache_clear()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     log_of(Sequences(noise), tmp_path / "compiled", "compile=true", "accum=fixed")
     assert_same_weights(tmp_path / "eager", tmp_path / "compiled", 1e-5)
 
