@@ -19,6 +19,7 @@ from rich.progress import (
 )
 
 from trainer.utils.formatting import visible
+from trainer.utils.heartbeat import beat
 
 log = logging.getLogger("trainer")
 
@@ -65,13 +66,19 @@ def progress(what: str, total: int | None) -> Iterator[Callable[[int], None]]:
         columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
         with live_bar(*columns) as bar:
             job = bar.add_task(what, total=total)
-            yield lambda amount: bar.advance(job, amount)
+
+            def advance_bar(amount: int) -> None:
+                beat()
+                bar.advance(job, amount)
+
+            yield advance_bar
         return
 
     done, last_line = 0, time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal done, last_line
+        beat()
         done += amount
         if time.monotonic() - last_line >= SECONDS_BETWEEN_PLAIN_LINES:
             last_line = time.monotonic()
