@@ -11,6 +11,8 @@ task:
   columns: null        # the column names of a file without a header
   max_length: null     # in tokens; 512 unless set, or the limit of the model if lower
   revision: null       # a branch, tag or commit of a model on the Hub
+  from_scratch: false  # true starts from random weights, in the architecture of model
+  config: {}           # changes to the model's config, such as {num_hidden_layers: 4}
   lora: null           # a rank, such as 8, to train adapters only
   lora_alpha: null     # twice the rank unless set
   lora_dropout: null

@@ -70,7 +70,9 @@ def _check_settings(recipes: Recipes, saved: Mapping[str, Any], changes: Changes
     if old_class != new_class:
         raise ConfigError(f"This run has the state of {old_class}, not {new_class}. {START_ANEW}")
     fixed = [*getattr(recipes.optimizer.trial(), "fixed_settings", ()), *_FIXED_IN_TORCH]
-    for key in (*keys_with(Role.FIXED), *(f"optim.{name}" for name in fixed)):
+    of_task = TaskDeclaration.of_object(recipes.task).having(Role.FIXED)
+    in_task = [key for key in changes if key.startswith("task.") and key.split(".")[1] in of_task]
+    for key in (*keys_with(Role.FIXED), *(f"optim.{name}" for name in fixed), *in_task):
         if key in changes:
             raise ConfigError(
                 f"{key} has had its effect, and cannot change from {changes[key][0]} to "

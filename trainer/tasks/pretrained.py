@@ -13,7 +13,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from trainer.config.roles import Role
+from trainer.config.roles import OlderRuns, Role
 from trainer.data.rows import Column, ColumnRequest, Row, RowSource, fold
 from trainer.errors import CheckpointError, ConfigError
 from trainer.task import Sampling, Task
@@ -36,6 +36,8 @@ MOVED_METHODS = (
 )
 # Checkpoints record this. Those that do not have version 1, which is frozen in hf/released.py.
 TOKENISATION_VERSION = 2
+# Neither a resume nor a command after training may change a setting with these roles.
+FIXED_MODEL = Role.FIXED | Role.DEFINES_MODEL
 
 
 @dataclass(eq=False)
@@ -54,6 +56,8 @@ class PretrainedTask(Task):
     columns: Annotated[list[str] | None, Role.NAME] = None
     max_length: Count | None = None
     revision: Annotated[str | None, Role.BASE_MODEL] = None
+    from_scratch: Annotated[bool, Role.PICKS_DEFAULTS | FIXED_MODEL, OlderRuns(False)] = False
+    config: Annotated[dict[str, Any] | None, FIXED_MODEL] = None
     lora: Annotated[Count | None, Role.PICKS_DEFAULTS] = None
     lora_alpha: Positive | None = None
     lora_dropout: Annotated[Fraction | None, Role.TRAINING_ONLY] = None
@@ -78,11 +82,17 @@ class PretrainedTask(Task):
             raise ConfigError("task.val_fraction has no effect with task.val. Remove one of them.")
         if self.max_length is not None and self.max_length < SHORTEST_MAX_LENGTH:
             raise ConfigError(f"task.max_length must be at least {SHORTEST_MAX_LENGTH}.")
-        self.model_source = source = ModelSource(self.model, self.revision)
+        if self.from_scratch and self.lora:
+            raise ConfigError(
+                "task.lora would freeze the random weights of task.from_scratch. Remove one."
+            )
+        self.model_source = source = ModelSource(self.model, self.revision, self.config)
         named = [Column(*each[:2]) for each in self.preprocessor.optional_columns if each.is_named]
         _check_columns([*self.preprocessor.columns, *named], self.columns)
         lora = Lora.of(self.lora, self.lora_alpha, self.lora_dropout, self.lora_targets)
-        self.model_loader = ModelLoader(source, self.model_kind, lora, self.gradient_checkpointing)
+        self.model_loader = ModelLoader(
+            source, self.model_kind, lora, self.gradient_checkpointing, self.from_scratch
+        )
         part = DEFAULT_VAL_FRACTION if self.val_fraction is None else self.val_fraction
         self.splits = Splits(self.preprocessor, self.columns, self.train, self.val, part, self.seed)
         self._restored: dict[str, Any] = {}

@@ -1,5 +1,6 @@
 """Loads the model that trains, with optional LoRA, and says what checkpoints keep of it."""
 
+import copy
 import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.data.hub import first_line
 from trainer.errors import CheckpointError, ConfigError, DataError
+from trainer.tasks.hf.config_changes import check_in_force, differences
 from trainer.tasks.hf.lora import Lora
+from trainer.tasks.hf.random_weights import RandomWeights
 from trainer.tasks.hf.source import ModelSource, quiet
-from trainer.tasks.hf.ties import save_with_true_ties
+from trainer.tasks.hf.ties import names_of_shared, save_with_true_ties
 from trainer.utils.console import log
 
 
@@ -23,6 +27,7 @@ class ModelLoader:
     kind: str  # It ends the name of a transformers.AutoModelFor... class.
     lora: Lora | None
     gradient_checkpointing: bool
+    from_scratch: bool = False
 
     def __post_init__(self) -> None:
         self.facts: dict[str, str] = {}
@@ -36,8 +41,12 @@ class ModelLoader:
         import transformers
 
         auto = getattr(transformers, f"AutoModelFor{self.kind}")
+        if self.source.changes and not self._restored:
+            self._check_changes(auto, config)
         if self._restored and not self.lora:  # The checkpoint has every weight.
             model = self._without_weights(auto, config)
+        elif self.from_scratch:
+            model = self._with_random_weights(auto, config)
         else:
             model = self._with_weights(auto, config)
         self._base_tokens = _steering_tokens(model)
@@ -60,7 +69,12 @@ class ModelLoader:
 
         revision = self.source.commit if self.lora or not self._restored else None
         at = f" at revision {revision[:10]}" if revision else ""
-        self.facts = {"pretrained": f"{self.source.name}{at}, {type(model).__name__}"}
+        origin = "from scratch" if self.from_scratch else "pretrained"
+        self.facts = {origin: f"{self.source.name}{at}, {type(model).__name__}"}
+        if changed := differences(
+            self.source.stored_config.to_dict(), self.source.config.to_dict()
+        ):
+            self.facts["config"] = ", ".join(changed)
         if self._new_layers:
             self.facts["new layers"] = ", ".join(self._new_layers)
         if self.lora:
@@ -69,6 +83,40 @@ class ModelLoader:
             model = self.lora.wrap(model, self.kind, whole, revision)
             self.facts["LoRA"] = f"rank {self.lora.rank}, alpha {self.lora.alpha:g}"
         return model.train()
+
+    def _check_changes(self, auto: Any, config: Any) -> None:
+        """Refuses a `task.config` that gives no model, or one that the weights would not fit."""
+        check_in_force(config, self.source.changes, "the task")
+        stored, tokens = self.source.stored_config, len(self.source.tokenizer)
+        before, now = (getattr(c.get_text_config(), "vocab_size", 0) for c in (stored, config))
+        if now < min(before, tokens):
+            raise ConfigError(
+                f"task.config.vocab_size is {now:,}, but the tokenizer of {self.source.name} has "
+                f"{tokens:,} tokens. For fewer, save another tokenizer beside a config.json."
+            )
+        try:
+            changed = _on_meta_device(auto, self.source.config)
+        except Exception as error:  # Each architecture has checks of its own.
+            raise ConfigError(
+                f"task.config: transformers cannot build this model: {first_line(error)}"
+            ) from None
+        if not self.from_scratch and (fault := _misfit(_on_meta_device(auto, stored), changed)):
+            raise ConfigError(
+                f"With this task.config, the weights of {self.source.name} no longer fit: {fault}. "
+                "Add task.from_scratch=true for random weights, or remove that change."
+            )
+
+    def _with_random_weights(self, auto: Any, config: Any) -> Any:
+        vars(config).pop("quantization_config", None)  # It describes the weights that are not used.
+        try:
+            model, template = (_on_meta_device(auto, config) for _ in range(2))
+        except ValueError as error:
+            raise DataError(
+                f"task.model: {self.source.name} cannot be built: {first_line(error)}"
+            ) from None
+        # The generator was seeded with the run's seed for building the model.
+        RandomWeights(template, torch.initial_seed()).fill(model)
+        return model
 
     def _with_weights(self, auto: Any, config: Any) -> Any:
         if self._restored:
@@ -187,6 +235,24 @@ class ModelLoader:
                 "GenerationConfig.from_pretrained(FOLDER)`, or export without --adapter.",
                 " and ".join(changed),
             )
+
+
+def _on_meta_device(auto: Any, config: Any) -> Any:
+    with quiet(), torch.device("meta"):
+        return auto.from_config(copy.deepcopy(config), dtype=torch.float32)
+
+
+def _misfit(stored: Any, changed: Any) -> str | None:
+    """What `changed` needs and `stored` lacks. It may leave tensors out, as with fewer layers."""
+    shapes = {name: list(tensor.shape) for name, tensor in stored.state_dict().items()}
+    for name, tensor in changed.state_dict().items():
+        if name not in shapes:
+            return f"they have no {name}"
+        if list(tensor.shape) != shapes[name]:
+            return f"{name} is {shapes[name]} there and {list(tensor.shape)} here"
+    if names_of_shared(stored) != names_of_shared(changed):
+        return "other tensors are tied"
+    return None
 
 
 def _steering_tokens(model: Any) -> dict[str, set[int | None]]:

@@ -1,7 +1,7 @@
 """Where a model's config, tokenizer and weights come from: the Hub, a folder or a checkpoint."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from trainer.data.cache import cached, digest
 from trainer.data.files import checksum
 from trainer.data.hub import first_line, is_reachable, quiet_hub, why_unavailable
 from trainer.errors import CheckpointError, ConfigError, DataError
+from trainer.tasks.hf.config_changes import with_changes
 from trainer.utils.console import console
 
 # What decides the tokens of a text, besides the tokenizer's own rules.
@@ -52,8 +53,11 @@ def _without_call_settings(tokenizer: Any) -> Any:
 class ModelSource:
     """Loads each part when it is first needed, and all of them from the same revision."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, changes: Mapping[str, Any] | None = None
+    ) -> None:
         self.name, self.revision = name, revision
+        self.changes = changes or {}  # They are those of `task.config`.
         self.folder = Path(name).expanduser() if name.startswith("~/") else Path(name)
         if revision and self.folder.is_dir():
             raise ConfigError(f"task.revision is for a model on the Hub, but {name} is a folder.")
@@ -92,6 +96,13 @@ class ModelSource:
 
     @cached_property
     def config(self) -> Any:
+        if self.copy or not self.changes:  # A checkpoint's copy has the changes already.
+            return self.stored_config
+        with quiet():
+            return with_changes(self.stored_config, self.changes)
+
+    @cached_property
+    def stored_config(self) -> Any:
         from transformers import AutoConfig
 
         with self.loading():

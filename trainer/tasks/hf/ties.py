@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 def untie_where_different(model: Any, weights: Mapping[str, Tensor]) -> None:
     """Splits each shared parameter into as many as `weights` has values for it."""
-    for names in _names_of_shared(model):
+    for names in names_of_shared(model):
         if not all(name in weights for name in names):
             continue
         shared = model.get_parameter(names[0])
@@ -45,12 +45,12 @@ def save_with_true_ties(model: Any, folder: Path) -> None:
     # That setting also parts an encoder's table from the decoder's, so each needs a copy of its
     # own. The T5 family is the exception: it always ties what the file does not hold twice.
     if not type(config).from_dict(config.to_dict()).tie_word_embeddings:
-        for names in _names_of_shared(model):
+        for names in names_of_shared(model):
             state |= {name: state[name].clone() for name in names[1:]}
     model.save_pretrained(folder, state_dict=state)
 
 
-def _names_of_shared(model: nn.Module) -> list[list[str]]:
+def names_of_shared(model: nn.Module) -> list[list[str]]:
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)

@@ -1,0 +1,67 @@
+"""The first weights of a model that is trained from scratch, made one tensor at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import ConfigError
+from trainer.utils.parameters import named_tensors, replace_tensors
+from trainer.utils.seeding import derive
+
+
+class RandomWeights:
+    """Gives each parameter and buffer the distribution that transformers gives it.
+
+    A tensor's values depend on the seed and its name alone, so a process that holds only a part
+    of the model can make just that part.
+    """
+
+    def __init__(self, template: Any, seed: int) -> None:
+        """`template` is the model on the meta device. It stays there, and serves nothing else."""
+        self._template, self._seed = template, seed
+        tensors = dict(named_tensors(template))
+        for tensor in tensors.values():
+            vars(tensor)["_is_hf_initialized"] = True  # transformers then passes over it.
+        # Of a tied tensor's names, only the one that the others are tied to may have a rule.
+        by_rank = sorted(tensors, key=lambda name: name in template.all_tied_weights_keys)
+        source = {tensors[name]: name for name in reversed(by_rank)}
+        self._source_of = {name: source[tensor] for name, tensor in tensors.items()}
+
+    @torch.no_grad()
+    def __getitem__(self, name: str) -> Tensor:
+        *path, attribute = (name := self._source_of[name]).split(".")
+        owner = self._template.get_submodule(".".join(path))
+        empty = getattr(owner, attribute)
+        blank = torch.nan if empty.is_floating_point() else 0
+        value = torch.full_like(empty, blank, device="cpu")
+        is_parameter = isinstance(empty, nn.Parameter)
+        setattr(owner, attribute, nn.Parameter(value, False) if is_parameter else value)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(derive(self._seed, "weights", name))
+                # A module may have rules for those inside it, and the outermost has the last word.
+                for model, module in reversed(list(self._modules_along(path))):
+                    model._init_weights(module)
+            value = getattr(owner, attribute).detach()
+        finally:
+            setattr(owner, attribute, empty)
+        if value.isnan().any():
+            raise ConfigError(
+                f"task.from_scratch: transformers has no rule for the first values of {name} in "
+                f"{type(self._template).__name__}. Choose another architecture."
+            )
+        return value
+
+    def fill(self, model: nn.Module) -> None:
+        """Gives a second model on the meta device all of its values, and keeps its ties."""
+        replace_tensors(model, lambda name, _: self[name])
+
+    def _modules_along(self, path: list[str]) -> Iterator[tuple[Any, nn.Module]]:
+        """From the root down, each with the innermost transformers model that it is a part of."""
+        model = self._template
+        for depth in range(len(path) + 1):
+            module = self._template.get_submodule(".".join(path[:depth]))
+            model = module if hasattr(module, "all_tied_weights_keys") else model
+            yield model, module
