@@ -5,15 +5,22 @@ import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from trainer.errors import DataError
 from trainer.utils.console import console, logger_set_to
 
 PREFIX = "hf://"
 SECONDS_TO_ANSWER = 15
-DATASET = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?:/(?P<config>[^/:]+))?(?::(?P<split>.+))?")
+DATASET = re.compile(
+    r"(?:datasets/)?+(?P<name>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/:]+|[^/:]+))?"
+    r"(?:/(?P<within>[^:]+)|/)?(?::(?P<split>.+))?"
+)
+# A config's name may have dots too, as in 20231101.en.
+FILES = re.compile(r"[/*]|\.(csv|tsv|txt|json|jsonl|ndjson|parquet|arrow|gz|zst|zip)$")
 # owner/name is also a relative path, so without the prefix it must not look like a file.
-BARE_DATASET = re.compile(r"\w[\w-]*/[\w-]+(?::.+)?")
+BARE_DATASET = re.compile(r"\w[\w-]*/[\w-]+(?:[@:].+)?")
 
 
 def names_dataset(spec: str) -> bool:
@@ -23,10 +30,8 @@ def names_dataset(spec: str) -> bool:
 
 
 def load_dataset(spec: str, key: str, default_split: str) -> Any:
-    """Loads hf://OWNER/NAME[/CONFIG][:SPLIT], memory-mapped from the `datasets` cache."""
-    parts = DATASET.fullmatch(spec.removeprefix(PREFIX))
-    if not parts:
-        raise DataError(f"{key}: write {spec} as {PREFIX}OWNER/NAME[/CONFIG][:SPLIT].")
+    """Loads a data set from the Hub, memory-mapped from the `datasets` cache."""
+    arguments = dataset_arguments(spec, key, default_split)
     import datasets
 
     if not console.is_terminal:
@@ -35,12 +40,30 @@ def load_dataset(spec: str, key: str, default_split: str) -> Any:
     try:
         datasets.config.HF_HUB_OFFLINE = was_offline or not is_reachable()
         with quiet_hub():
-            split = parts["split"] or default_split
-            return datasets.load_dataset(parts["name"], parts["config"], split=split)
+            return datasets.load_dataset(**arguments)
     except Exception as error:  # Each layer down to the network has errors of its own.
         raise DataError(f"{key}: {spec} {why_unavailable(error, 'data set')}") from None
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
+
+
+def dataset_arguments(spec: str, key: str, default_split: str) -> dict[str, Any]:
+    """Reads hf://[datasets/]OWNER/NAME[@REVISION], followed by [/CONFIG][:SPLIT] or by /FILES."""
+    parts = DATASET.fullmatch(spec.removeprefix(PREFIX))
+    names_files = parts and FILES.search(parts["within"] or "")
+    if not parts or (names_files and parts["split"]):
+        raise DataError(
+            f"{key}: write {spec} as {PREFIX}OWNER/NAME[@REVISION][/CONFIG][:SPLIT], or as "
+            f"{PREFIX}OWNER/NAME[@REVISION]/FILE."
+        )
+    revision = parts["revision"] and unquote(parts["revision"])
+    place = {
+        "path": parts["name"],
+        "revision": "refs/convert/parquet" if revision == "~parquet" else revision,
+    }
+    if names_files:  # datasets calls any files that it is given "train".
+        return place | {"data_files": parts["within"], "split": "train"}
+    return place | {"name": parts["within"], "split": parts["split"] or default_split}
 
 
 def is_reachable() -> bool:
