@@ -10,6 +10,7 @@ from filelock import FileLock
 
 import trainer
 from tests import toys
+from trainer.loggers.mlflow import MLflow
 from trainer.loggers.mlflow_uploader import Upload
 
 WORDS = [*toys.QUICK, "log.to=[mlflow]", "train.steps=8", "log.every=1", "eval.every=4"]
@@ -95,3 +96,14 @@ def test_a_missing_extra_is_refused_before_anything_is_written(missing, monkeypa
     with pytest.raises(trainer.TrainerError, match=r"pip install 'steady-trainer\[mlflow\]'"):
         toys.train(Path("run"), *WORDS)
     assert not list(in_tmp.iterdir())
+
+
+@pytest.mark.parametrize("uri", ["databricks", "databricks://profile"])
+def test_databricks_needs_the_path_of_an_experiment(uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    for name in ("", "trainer"):
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", name)
+        with pytest.raises(trainer.TrainerError, match="MLFLOW_EXPERIMENT_NAME=/Users/"):
+            MLflow.check()
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "/Shared/trainer")
+    MLflow.check()

@@ -39,6 +39,13 @@ class MLflow(Logger):
                     f"log.to names mlflow, and {name} is not installed. "
                     "Run: pip install 'steady-trainer[mlflow]'"
                 )
+        is_path = os.environ.get("MLFLOW_EXPERIMENT_NAME", "").startswith("/")
+        is_databricks = uri.partition(":")[0] == "databricks"
+        if is_databricks and not (is_path or os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            raise ConfigError(
+                "Databricks names an MLflow experiment by its path in the workspace. Set "
+                "MLFLOW_EXPERIMENT_NAME=/Users/YOUR_LOGIN/trainer, or MLFLOW_EXPERIMENT_ID."
+            )
 
     def __init__(self, start: Start) -> None:
         settings = {
