@@ -16,6 +16,7 @@ from typing import Any, Self
 import torch
 from safetensors import SafetensorError
 
+from trainer.checkpoint.buffers import buffers_like
 from trainer.checkpoint.encoding import Encoded, encode
 from trainer.checkpoint.format import (
     Checkpoint,
@@ -79,8 +80,6 @@ class CheckpointStore:
                 "Continue from what load() gives, or use another folder."
             )
         parts = {name: self._snapshot(name, encode(value, name)) for name, value in state.items()}
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
         writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending = writer.submit(self._write_unless_lost, step, parts, best_step)
         writer.shutdown(wait=False)
@@ -133,14 +132,17 @@ class CheckpointStore:
 
     def _snapshot(self, name: str, part: Encoded) -> Encoded:
         """Copies the tensors into buffers kept from the last save: fresh memory is far slower."""
-        kept, copies = self._buffers.pop(name, {}), {}
-        for key, tensor in part.tensors.items():
-            if self._peers.rank and key not in part.offsets:
-                continue  # Rank 0 writes what all ranks have alike.
-            buffer = kept.pop(key, None)
-            if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-            copies[key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+        # Rank 0 writes what all ranks have alike.
+        own = {k: v for k, v in part.tensors.items() if not self._peers.rank or k in part.offsets}
+        buffers = {
+            key: buffer
+            for key, buffer in self._buffers.pop(name, {}).items()
+            if key in own and (buffer.shape, buffer.dtype) == (own[key].shape, own[key].dtype)
+        }
+        buffers |= buffers_like({key: each for key, each in own.items() if key not in buffers})
+        copies = {k: buffers[k].copy_(each, non_blocking=each.is_cuda) for k, each in own.items()}
+        for device in {each.device for each in own.values() if each.is_cuda}:
+            torch.cuda.synchronize(device)
         self._buffers[name] = copies
         return Encoded(part.tree, copies, part.offsets)
 
