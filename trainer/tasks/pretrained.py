@@ -188,6 +188,7 @@ class PretrainedTask(Task):
 
         assets = checkpoint.read("assets")
         self._resumed_source = assets.get("source")
+        self.model_loader.adapt_as_saved(assets)
         self._tokenise_as_saved(assets)
         if self.splits.older_run:
             recover_day(self.splits, checkpoint)

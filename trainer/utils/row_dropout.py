@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.utils.batches import to_device
 from trainer.utils.torch_compat import never_compiled, safe_softmax
 
 POOL_BITS = 18
@@ -92,7 +93,7 @@ class RowMasks:
             if dimension > 1 or not is_flat:
                 keys = _with_index(keys[..., None], np.arange(size), dimension)
         keys = _with_index(keys[..., None], np.arange(windows), -1)
-        self._keys[name] = torch.from_numpy(keys.view(np.int64).reshape(-1)).to(x.device)
+        self._keys[name] = to_device(torch.from_numpy(keys.view(np.int64).reshape(-1)), x.device)
         return self._keys[name]
 
 

@@ -17,6 +17,7 @@ from tests.tiny_models import save_model, tiny_tokenizer
 from tests.toys import assert_same_weights, records
 from trainer.cli import execute
 from trainer.data.microbatches import Splitter
+from trainer.runs.build import build_model
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.classify import Classify
 from trainer.tasks.hf import chunked_loss, lm_loss, row_attention
@@ -67,7 +68,7 @@ def saved(folder, kind, auto):
 
 def built(task):
     task.dataset("train")
-    return task.build_model()
+    return build_model(task, seed=0)
 
 
 def rows_of(*lengths, **more):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.tiny_models import tiny_model
+from tests.tiny_models import reviews, tiny_model
 from trainer.errors import CheckpointError, DataError
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.classify import Classify
@@ -110,3 +110,23 @@ def test_an_unknown_name_or_no_network_gets_one_line(tmp_path):
     expected = ["Check the spelling"] * 2 + ["cannot be reached"] * 2
     for line, message in zip(done.stdout.splitlines(), expected, strict=True):
         assert message in line
+
+
+def test_a_tokenizer_that_has_only_a_sentencepiece_file(tmp_path):
+    import sentencepiece
+
+    (tmp_path / "config.json").write_text('{"model_type": "deberta-v2"}')
+    specials = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "pad_piece": "[PAD]"}
+    specials |= {"bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
+    with (tmp_path / "spm.model").open("wb") as file:
+        texts = (row["text"] for row in reviews(60))
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=texts, model_writer=file, vocab_size=32, minloglevel=2, **specials
+        )
+    text = "the film was great"
+    pieces = sentencepiece.SentencePieceProcessor(str(tmp_path / "spm.model")).encode(text)
+    assert ModelSource(str(tmp_path), None).tokenizer(text).input_ids == [1, *pieces, 2]
+
+    (tmp_path / "spm.model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(DataError, match="SentencePiece cannot read"):
+        _ = ModelSource(str(tmp_path), None).tokenizer

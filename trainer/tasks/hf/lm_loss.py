@@ -134,8 +134,8 @@ class CausalLoss(TokenLoss):
     def expected_loss(self, model: Any, batch: Batch) -> Tensor:
         output, labels = _own_output(model, batch), batch["labels"]
         # The decoders of BART and its kin expect labels that are already shifted.
-        if _same(output.loss, cross_entropy(output.logits.transpose(1, 2), labels)):
-            return cross_entropy(output.logits[:, :-1].transpose(1, 2), labels[:, 1:])
+        if _same(output.loss, cross_entropy(output.logits.flatten(0, 1), labels.flatten())):
+            return cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
         return output.loss
 
 

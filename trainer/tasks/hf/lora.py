@@ -8,8 +8,12 @@ from torch import nn
 
 from trainer.data.hub import first_line
 from trainer.errors import ConfigError
+from trainer.tasks.hf.kernels import is_experts
 from trainer.utils.blocks import repeated_blocks
 
+# Checkpoints record this. Those that do not have version 1, which adapts a vision tower but no
+# experts.
+LORA_VERSION = 2
 PEFT_TASKS = {
     "SequenceClassification": "SEQ_CLS",
     "CausalLM": "CAUSAL_LM",
@@ -47,19 +51,24 @@ class Lora:
         layers = [targets] if isinstance(targets, str) else targets
         return cls(rank, alpha or 2 * rank, dropout or 0.0, layers)
 
-    def wrap(self, model: Any, kind: str, whole: list[str], revision: str | None) -> Any:
+    def wrap(
+        self, model: Any, kind: str, whole: list[str], revision: str | None, version: int
+    ) -> Any:
         """Freezes the model and adds adapters. The modules named in `whole` train in full."""
         from peft import LoraConfig, get_peft_model
+        from transformers.pytorch_utils import Conv1D
 
-        layers = self._layers(model, whole)
+        layers = self._layers(model, whole, version)
+        linear = {name: each for name, each in layers.items() if isinstance(each, nn.Module)}
         config = LoraConfig(
             task_type=PEFT_TASKS[kind],
             r=self.rank,
             lora_alpha=self.alpha,
             lora_dropout=self.dropout,
-            target_modules=list(layers),
+            target_modules=list(linear),
+            target_parameters=[name for name in layers if name not in linear] or None,
             modules_to_save=list(whole) or None,
-            fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in layers.values()),
+            fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
         )
         try:
             return get_peft_model(model, config, revision=revision)
@@ -69,24 +78,58 @@ class Lora:
                 "layers with task.lora_targets."
             ) from None
 
-    def _layers(self, model: Any, whole: list[str]) -> dict[str, nn.Module]:
-        """By default, every linear layer inside the repeated blocks."""
+    def describe(self, wrapped: Any) -> str:
+        size = f"rank {self.rank}, alpha {self.alpha:g}"
+        if not any(map(is_experts, wrapped.modules())):
+            return size
+        if wrapped.active_peft_config.target_parameters:
+            return f"{size}, also for each expert"
+        why = ", as their adapters cannot have task.lora_dropout" if self.dropout else ""
+        return f"{size}; the experts are not adapted{why}"
+
+    def _layers(self, model: Any, whole: list[str], version: int) -> dict[str, Any]:
+        """By default, every linear layer and stack of experts inside the repeated blocks."""
         from transformers.pytorch_utils import Conv1D
 
-        linear = {
-            name: layer
-            for block_name, block in repeated_blocks(model).items()
-            for name, layer in block.named_modules(prefix=block_name)
-            if isinstance(layer, nn.Linear | Conv1D)
-            and not any(f"{name}.".startswith(f"{module}.") for module in whole)
-        }
-        if not linear:
+        left_out = tuple(f"{name}." for name in [*whole, *(_towers(model) if version > 1 else ())])
+        found: dict[str, Any] = {}
+        for block_name, block in repeated_blocks(model).items():
+            for name, layer in block.named_modules(prefix=block_name):
+                if f"{name}.".startswith(left_out):
+                    continue
+                if isinstance(layer, nn.Linear | Conv1D):
+                    found[name] = layer
+                elif is_experts(layer) and version > 1:
+                    weights = layer.named_parameters(name, recurse=False)
+                    found |= {key: each for key, each in weights if each.ndim == 3}
+        if not found:
             raise ConfigError(f"task.lora: {type(model).__name__} has no linear layers to adapt.")
+        # peft adds an expert's adapter to its weights, so there is no input of its own to drop.
+        usable = {k: v for k, v in found.items() if isinstance(v, nn.Module) or not self.dropout}
         for target in self.targets or ():
-            if not any(name.endswith(f".{target}") for name in linear):
-                endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+            if any(name.endswith(f".{target}") for name in usable):
+                continue
+            if any(name.endswith(f".{target}") for name in found):
                 raise ConfigError(
-                    f"task.lora_targets: no layer is called {target!r}. Choose from: {endings}."
+                    f"task.lora_targets names the experts' {target}, whose adapters cannot have "
+                    "dropout. Remove it, or task.lora_dropout."
                 )
+            endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in found))
+            raise ConfigError(
+                f"task.lora_targets: no layer is called {target!r}. Choose from: {endings}."
+            )
         chosen = tuple(f".{target}" for target in self.targets or ()) or ("",)
-        return {name: layer for name, layer in linear.items() if name.endswith(chosen)}
+        return {name: layer for name, layer in usable.items() if name.endswith(chosen)}
+
+
+def _towers(model: Any) -> list[str]:
+    """The encoders of images and sound in a model that reads text, which never run on text."""
+    if model.main_input_name != "input_ids":
+        return []
+    configs = {name: each.config for name, each in model.named_modules() if hasattr(each, "config")}
+    of_towers = {
+        type(getattr(config, part, None))
+        for config in configs.values()
+        for part in ("vision_config", "audio_config")
+    }
+    return [name for name, config in configs.items() if config and type(config) in of_towers]

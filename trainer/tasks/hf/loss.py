@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.tasks.hf.kernels import one_sequence_in_each_row
 from trainer.tasks.hf.padding_free import PaddingFreePass, Unsupported, use_fused_activations
 from trainer.tasks.hf.preprocessor import Preprocessor
 from trainer.tasks.hf.source import quiet
@@ -44,7 +45,8 @@ class Loss(ABC):
     def run_model(self, model: Any, batch: Batch, **inputs: Any) -> Any:
         """The model's output for `inputs`, without the batch's padding if a trial allowed it."""
         if self._padding_free is None:
-            return model(**inputs)
+            with one_sequence_in_each_row():
+                return model(**inputs)
         read = self._reader(model, batch) if self._reader else None
         return self._padding_free.run(model, inputs, batch["attention_mask"], read)
 

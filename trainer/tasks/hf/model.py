@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trainer.data.hub import first_line
 from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.tasks.hf.config_changes import check_in_force, differences
-from trainer.tasks.hf.lora import Lora
+from trainer.tasks.hf.lora import LORA_VERSION, Lora
 from trainer.tasks.hf.random_weights import RandomWeights
 from trainer.tasks.hf.source import ModelSource, quiet
 from trainer.tasks.hf.ties import names_of_shared, save_with_true_ties
@@ -35,6 +35,7 @@ class ModelLoader:
         self._restored: dict[str, Any] = {}
         self._files: dict[str, bytes] = {}
         self._base_tokens: dict[str, Any] = {}
+        self.lora_version = LORA_VERSION  # A saved run keeps its own.
 
     def load(self, config: Any, largest_id: int) -> Any:
         """The transformers model in float32 and eval mode. It must know token `largest_id`."""
@@ -80,8 +81,8 @@ class ModelLoader:
         if self.lora:
             head = _head_modules(model) if trains_head else []
             whole = _outermost([*head, *self._new_layers])
-            model = self.lora.wrap(model, self.kind, whole, revision)
-            self.facts["LoRA"] = f"rank {self.lora.rank}, alpha {self.lora.alpha:g}"
+            model = self.lora.wrap(model, self.kind, whole, revision, self.lora_version)
+            self.facts["LoRA"] = self.lora.describe(model)
         return model.train()
 
     def _check_changes(self, auto: Any, config: Any) -> None:
@@ -130,6 +131,7 @@ class ModelLoader:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 trust_remote_code=False,
+                use_kernels=False,
             )
         resized = sorted(key for key, *_ in report["mismatched_keys"])
         new = sorted({*report["missing_keys"], *resized})
@@ -174,6 +176,7 @@ class ModelLoader:
             "vocabulary": self.source.vocabulary,
             "lora": asdict(self.lora) if self.lora else None,
             "base": self.source.pin if self.lora else None,
+            "lora_version": self.lora_version,
         }
 
     def restore(self, assets: dict[str, Any]) -> None:
@@ -186,7 +189,11 @@ class ModelLoader:
                 "The task.lora settings of a trained run cannot change. Leave them out."
             )
         self._restored = assets
+        self.adapt_as_saved(assets)
         self.source.restore(assets["files"])
+
+    def adapt_as_saved(self, assets: dict[str, Any]) -> None:
+        self.lora_version = assets.get("lora_version", 1)
 
     def check_can_inherit(self, assets: dict[str, Any]) -> None:
         mine = self.assets()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.activations import NewGELUActivation
 
+from trainer.tasks.hf.kernels import one_sequence_in_each_row
 from trainer.tasks.hf.row_attention import IMPLEMENTATION, Packing, RowMask, packed_as
 from trainer.utils.blocks import block_stacks
 from trainer.utils.torch_compat import tree_map_only
@@ -50,7 +51,8 @@ class PaddingFreePass:
     def run(self, model: Any, inputs: dict[str, Any], real: Tensor, read: Tensor | None) -> Any:
         """`real` marks the real tokens, and `read` has the flat places whose output is needed."""
         if len(real) == 1:  # A single row has no padding.
-            return model(**inputs)
+            with one_sequence_in_each_row():
+                return model(**inputs)
         packing = Packing(real)
         # A recomputed block would have to leave out the same tokens, where no hook of ours runs.
         recomputes = torch.is_grad_enabled() and any(

@@ -17,6 +17,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from trainer.utils.batches import to_device
 from trainer.utils.row_dropout import active_masks, attend
 
 IMPLEMENTATION = "trainer_padding_free"
@@ -85,7 +86,7 @@ class Packing:
         return _spread(x, self.read, self.tokens) if x.shape[:2] == (1, len(self.read)) else x
 
     def _on_device(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
+        return to_device(torch.from_numpy(values), self._device)
 
 
 def _spread(x: Tensor, places: Tensor, length: int) -> Tensor:

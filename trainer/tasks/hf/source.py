@@ -213,6 +213,11 @@ class ModelSource:
         except Exception as error:  # Each file format and network layer raises its own kinds.
             if "trust_remote_code" in str(error):
                 why = "needs code of its own, which is never run. Choose a built-in architecture."
+            elif "tiktoken" in str(error):  # transformers tries it after SentencePiece has failed.
+                why = (
+                    "has a tokenizer file that SentencePiece cannot read. Fetch the file again, "
+                    "or if it is one of tiktoken's: pip install tiktoken"
+                )
             elif self.folder.is_dir():
                 why = f"cannot be loaded: {first_line(error)}"
             else:
