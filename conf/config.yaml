@@ -14,6 +14,7 @@ defaults:
 seed: 0
 device: auto         # cuda, then mps, then cpu
 compile: false       # torch.compile
+deterministic: false # only deterministic kernels, so that a GPU resumes bit for bit
 run_dir: null        # outputs/DATE/TIME; with -m, the sweep's folder
 resume: null         # a run or a checkpoint, or auto: continue run_dir if it has a checkpoint
 init_from: null      # a run or a checkpoint whose weights start this run

@@ -13,6 +13,7 @@ from trainer.runs.choices import apply_choices, choose_after_training
 from trainer.runs.loaders import make_loader
 from trainer.runs.overrides import check_held_out, check_same_model
 from trainer.runs.trained import TrainedRun
+from trainer.training.kernel_flags import kernel_flags
 from trainer.training.precision import Precision
 from trainer.training.progress import Progress
 from trainer.utils.formatting import json_safe
@@ -31,5 +32,6 @@ def evaluate(run: str, which: str | None, words: Sequence[str]) -> None:
     apply_choices(loader, choices, world.device.type)
     fitter = make_fitter(loader, [loader], config, choices, Progress())
     precision = Precision(config.amp, world.device)
-    metrics = make_evaluator(engine, loader, precision, config, fitter)() or {}
+    with kernel_flags(config.deterministic):
+        metrics = make_evaluator(engine, loader, precision, config, fitter)() or {}
     print(json.dumps(json_safe({"step": trained.checkpoint.step, "rows": len(loader), **metrics})))

@@ -16,6 +16,7 @@ from trainer.parallel.world import World
 from trainer.runs.build import build, calibrate
 from trainer.runs.recipes import Recipes, read_optimizer
 from trainer.runs.request import RunRequest
+from trainer.training.kernel_flags import kernel_flags
 from trainer.training.state import Training
 from trainer.utils.console import console, log, progress, show
 from trainer.utils.validation import parameters_of
@@ -64,13 +65,14 @@ def find_lr(request: RunRequest, rates: list[float], plot: Path | None) -> None:
         log.info("find-lr writes no run, so %s stays as it is.", request.config.run_dir)
     config = _range_test_config(request.config, rates)
     recipes = Recipes.read(config)
-    training = build(recipes, World(choose_device(config.device)))
-    calibrate(training)
-    log.info(
-        "Raising %s's lr from %g to %g in %d steps, in place of the schedule.",
-        *(recipes.optimizer.entry.name, rates[0], rates[-1], len(rates)),
-    )
-    curve = _measure(training, rates)
+    with kernel_flags(config.deterministic):
+        training = build(recipes, World(choose_device(config.device)))
+        calibrate(training)
+        log.info(
+            "Raising %s's lr from %g to %g in %d steps, in place of the schedule.",
+            *(recipes.optimizer.entry.name, rates[0], rates[-1], len(rates)),
+        )
+        curve = _measure(training, rates)
     knee = curve.knee()
     suggestion = None if knee is None else float(f"{knee / SAFETY_FACTOR:.2g}")
     if curve.losses:

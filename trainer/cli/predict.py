@@ -12,6 +12,7 @@ from trainer.parallel.device import choose_device
 from trainer.runs.choices import choose_after_training
 from trainer.runs.trained import TrainedRun
 from trainer.task import Sampling
+from trainer.training.kernel_flags import kernel_flags
 from trainer.training.precision import Precision
 from trainer.utils.console import log
 from trainer.utils.formatting import visible
@@ -35,7 +36,8 @@ def predict(
     task, model = trained.load()
     choose_after_training(trained.config, task, model.to(device), trained.checkpoint.read("run"))
     seed_everything(derive(trained.config.seed, "predict"), device)
-    with torch.no_grad(), Precision(trained.config.amp, device).autocast():
+    precision = Precision(trained.config.amp, device)
+    with torch.no_grad(), kernel_flags(trained.config.deterministic), precision.autocast():
         if source is not None:
             rows = task.predict_file(model, source, sampling)
             count = write_rows(rows, Path(output) if output else None)

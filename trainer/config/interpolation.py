@@ -12,8 +12,8 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from trainer.config.roles import Role, TaskDeclaration
-from trainer.config.schema import Config, flatten, keys_with
+from trainer.config.roles import OlderRuns, Role, TaskDeclaration
+from trainer.config.schema import Config, flatten, keys_with, marked_with
 from trainer.errors import ConfigError
 
 
@@ -33,8 +33,12 @@ def resolve(values: dict[str, Any], task: TaskDeclaration) -> dict[str, Any]:
 
     # A key of the user's own takes effect if another key refers to it.
     for key in resolved.keys() - {field.name for field in fields(Config)}:
-        if re.search(rf"(?<!\\)\$\{{\.*{re.escape(str(key))}[.}}\[]", repr(values)):
+        if _is_referred_to(key, values):
             del resolved[key]
+    # It stays the user's if the trainer has since got a setting of that name.
+    for key, older in marked_with(OlderRuns).items():
+        if key in resolved and _is_referred_to(key, values):
+            resolved[key] = older.value
 
     resolved |= {key: _absolute(resolved.get(key)) for key in keys_with(Role.PATH)}
     if isinstance(section := resolved.get("task"), dict):
@@ -42,6 +46,10 @@ def resolve(values: dict[str, Any], task: TaskDeclaration) -> dict[str, Any]:
             key: _absolute(section[key]) for key in task.having(Role.PATH) if key in section
         }
     return dict(resolved)
+
+
+def _is_referred_to(key: Any, values: dict[str, Any]) -> bool:
+    return bool(re.search(rf"(?<!\\)\$\{{\.*{re.escape(str(key))}[.}}\[]", repr(values)))
 
 
 def task_name(values: dict[str, Any]) -> Any:

@@ -98,7 +98,7 @@ class Log:
 
 @dataclass(frozen=True)
 class Amp:
-    name: Literal["fp32", "bf16", "fp16", "auto"]
+    name: Literal["fp32", "tf32", "bf16", "fp16", "auto"]
     init_scale: Annotated[Positive, OnlyWith(["fp16"])] = 65536.0
     growth_interval: Annotated[Count, OnlyWith(["fp16"])] = 2000
 
@@ -133,6 +133,9 @@ class Config:
     seed: Annotated[Seed, Role.FIXED, Role.READ_BY_PREDICT]
     device: Annotated[Device, Role.EXECUTION, _READ_AFTER_TRAINING]
     compile: Annotated[bool, Role.SAME_JOB]
+    deterministic: Annotated[
+        bool, Role.SAME_JOB, Role.READ_BY_EVAL, Role.READ_BY_PREDICT, OlderRuns(False)
+    ]
     run_dir: Annotated[str | None, Role.NAME]
     resume: Annotated[str | None, Role.NAME]
     init_from: Annotated[str | None, Role.PATH, Role.FIXED]

@@ -25,10 +25,11 @@ from trainer.runs.loaders import make_loader
 from trainer.runs.recipes import Recipes
 from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
+from trainer.tasks.hf.kernels import settle_kernels
 from trainer.training.evaluation import Evaluator, Monitor
 from trainer.training.fitting import Fitter
 from trainer.training.gradients import accumulate_embeddings_sparsely
-from trainer.training.precision import Precision
+from trainer.training.precision import Precision, check_precision
 from trainer.training.progress import Progress
 from trainer.training.state import Training
 from trainer.training.weights import start_from
@@ -52,6 +53,8 @@ def build(
     `noted` has the caps that a launch which ran out of memory has asked for.
     """
     config, task = recipes.config, recipes.task
+    is_inherited = saved is not None and saved["config"]["amp"]["name"] == config.amp.name
+    check_precision(config.amp, device_type(config.device), is_inherited)
     precision = Precision(config.amp, world.device)
     train, val = world.main_first(
         lambda: [make_loader(task, split, config, world) for split in ("train", "val")]
@@ -111,6 +114,8 @@ def build_model(task: Task, seed: int) -> nn.Module:
     model = task.build_model()
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The task's model must be an nn.Module, not {type(model).__name__}.")
+    for each in (model, *(value for value in vars(task).values() if isinstance(value, nn.Module))):
+        settle_kernels(each)
     # from_pretrained gives eval mode unasked. Any other part in eval mode is meant to be.
     for module in model.modules():
         pretrained = hasattr(module, "from_pretrained") and not isinstance(module, nn.Embedding)

@@ -16,6 +16,7 @@ from trainer.registry import Entry
 from trainer.runs.folder import Summary
 from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes
 from trainer.task import Task
+from trainer.training.precision import gain_from_half_precision
 from trainer.training.state import Training
 from trainer.training.step import Choices
 from trainer.utils.console import console, log
@@ -35,8 +36,10 @@ def facts(recipes: Recipes, training: Training) -> dict[str, str]:
         for key in ("lr", "weight_decay")
         if key in parameters_of(optimizer.entry.target)
     }
+    gain = gain_from_half_precision(training.precision.name, training.world.device.type)
     return {
         "device": _device(training),
+        **({"precision": gain} if gain else {}),
         "task": f"{training.config.task['name']}, {_parameter_count(training)}",
         **training.task.describe(),
         "optimizer": _call(optimizer.entry, defaults | optimizer.arguments | fused),
@@ -141,6 +144,8 @@ def _device(training: Training) -> str:
     if device.type == "cuda":
         detail = torch.cuda.get_device_name(device)
     parts = [f"{device.type} ({detail})" if detail else device.type, training.precision.name]
+    if training.config.deterministic:
+        parts.append("deterministic")
     return ", ".join([*parts, *layout(engine.name, world.size, training.config.compile)])
 
 

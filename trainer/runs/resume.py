@@ -134,7 +134,7 @@ def _check_length(training: Training, old_total: int, changes: Changes) -> None:
 def _check_something_is_left(training: Training, changes: Changes) -> None:
     progress, patience = training.progress, training.config.eval.patience
     ends_here = progress.step >= training.total_steps
-    too_late: tuple[str, ...] = ("optim.", "sched.", "train.", "compile")
+    too_late: tuple[str, ...] = ("optim.", "sched.", "train.", "compile", "deterministic")
     if not training.evaluator or progress.evaluated_step == progress.step:
         too_late += ("task.", "amp.", "accum.")
         if ends_here:

@@ -24,6 +24,7 @@ from trainer.runs.request import RunRequest
 from trainer.runs.rescue import rescue
 from trainer.runs.resume import resume
 from trainer.task import Task
+from trainer.training.kernel_flags import kernel_flags
 from trainer.training.loop import Loop
 from trainer.training.saving import Saver
 from trainer.training.state import Training
@@ -50,7 +51,12 @@ def train(
     config = request.config
     with collected_rarely():
         recipes = Recipes.read(config, task)
-    with join(config) as world, messages(quiet=not world.is_main) as shown, ExitStack() as locks:
+    with (
+        kernel_flags(config.deterministic),
+        join(config) as world,
+        messages(quiet=not world.is_main) as shown,
+        ExitStack() as locks,
+    ):
         claimed = world.on_main(lambda: ClaimedFolder.claim(request, locks))
         if summary := world.on_main(lambda: claimed.summary_if_complete(config)):
             log.info("The run in %s is complete, so there is nothing to do.", claimed.folder.path)

@@ -12,11 +12,13 @@ from trainer.checkpoint.weights import final_weights
 from trainer.config.changes import Changes
 from trainer.config.compose import compose
 from trainer.config.schema import Config
+from trainer.parallel.device import choose_device
 from trainer.runs.build import build_model
 from trainer.runs.overrides import check_overrides
 from trainer.runs.recipes import make_task
 from trainer.runs.request import config_of_checkpoint
 from trainer.task import Task
+from trainer.training.precision import check_precision
 from trainer.training.weights import load_exactly
 from trainer.utils.console import log
 from trainer.utils.files import user_path
@@ -36,6 +38,9 @@ class TrainedRun:
         saved["device"] = "auto"  # The weights may be used on another machine.
         trained = cls(checkpoint, compose(words, saved=saved))
         check_overrides(command, trained.changes, trained.config)
+        if command != "export":
+            amp, device = trained.config.amp, choose_device(trained.config.device)
+            check_precision(amp, device.type, is_inherited="amp.name" not in trained.changes)
         averaged = ", with its averaged weights" if "ema" in checkpoint.parts else ""
         log.info("Using %s, step %d%s.", _name(checkpoint, run, which), checkpoint.step, averaged)
         return trained

@@ -30,7 +30,7 @@ BATCH_NORM = "BatchNorm mixes the rows of a micro-batch."
 NOT_REPEATABLE = (
     "The same rows give another gradient each time. Draw from torch's, NumPy's or random's global "
     "generator, and not from a private one, and count steps in after_update, not in loss. On a "
-    "GPU, a kernel may not be deterministic."
+    "GPU, try deterministic=true."
 )
 OTHER_NOISE = "the model or the loss draws random numbers other than dropout's"
 MISSING_WEIGHT = (

@@ -14,7 +14,7 @@ BUILT_DIFFERENTLY = (
 )
 KERNELS = (
     "The same rows give a gradient that is rounded differently each time, so a kernel is not "
-    "deterministic. Call torch.use_deterministic_algorithms(True) to find or replace it."
+    "deterministic. Add deterministic=true, which replaces or names it."
 )
 
 

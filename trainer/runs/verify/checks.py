@@ -30,6 +30,7 @@ from trainer.runs.verify.gradients import (
     relative_difference,
 )
 from trainer.runs.verify.short_runs import ShortRun, run_resumed, run_straight, score_reloaded
+from trainer.training.kernel_flags import kernel_flags
 from trainer.utils.console import log, logging_from
 
 T = TypeVar("T")
@@ -224,7 +225,12 @@ class Verifier:
 def _on_each_rank(work: Callable[[Config, World], T], config: Config, *_: Any, quiet: bool) -> T:
     level = logging.ERROR if quiet else logging.INFO
     # What the user's code prints must not mix with the results.
-    with redirect_stdout(sys.stderr), logging_from(level), join(config) as world:
+    with (
+        redirect_stdout(sys.stderr),
+        logging_from(level),
+        kernel_flags(config.deterministic),
+        join(config) as world,
+    ):
         return work(config, world)
 
 
