@@ -8,19 +8,20 @@ import platform
 import re
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from trainer.checkpoint.encoding import Encoded, decode
+from trainer.checkpoint.stored import StoredTensor, TensorFile
 from trainer.errors import CheckpointError, DamagedCheckpoint
 from trainer.utils.files import file_checksum, staged_write, sync
 
@@ -104,28 +105,31 @@ class Checkpoint:
         `place(key, tensor)` sees each tensor as it is read and returns what to keep, so that a
         process which keeps one shard never holds more than one whole tensor.
         """
-        tree = json.loads(self._json(f"{part}.json"))
-        with ExitStack() as stack:
-            files = {
-                name: stack.enter_context(self._tensors(name))
-                for name in self.files
-                if name.startswith(f"{part}.") and name.endswith(".safetensors")
-            }
-            whole: Any = files.pop(f"{part}.safetensors", None)
-            shards = [(file, json.loads(file.metadata()["offsets"])) for file in files.values()]
-            tensors: dict[str, Tensor] = {}
+        tree, find = json.loads(self._json(f"{part}.json")), self._finder(part)
+        tensors: dict[str, Tensor] = {}
 
-            def read_tensor(key: str, shape: list[int] | None) -> Tensor:
-                if key not in tensors:
-                    # It is copied, as mapped memory is aligned differently, which changes rounding.
-                    if shape is None:
-                        tensor = whole.get_tensor(key).clone()
-                    else:
-                        tensor = _join(shards, key, shape)
-                    tensors[key] = place(key, tensor) if place else tensor
-                return tensors[key]
+        def read_tensor(key: str, shape: list[int] | None) -> Tensor:
+            if key not in tensors:
+                tensor = find(key, shape).read()
+                tensors[key] = place(key, tensor) if place else tensor
+            return tensors[key]
 
-            return decode(tree, read_tensor)
+        return decode(tree, read_tensor)
+
+    def stored(self, part: str) -> dict[str, Any]:
+        """A part that is a `state_dict`, with each plain tensor left in its files."""
+        tree, find = json.loads(self._json(f"{part}.json")), self._finder(part)
+
+        def entry(node: Any) -> Any:
+            match node:
+                case {"$tensor": key}:
+                    return find(key, None)
+                case {"$shards": [key, shape]}:
+                    return find(key, shape)
+            return decode(node, lambda key, shape: find(key, shape).read())
+
+        pairs = tree.get("$OrderedDict", tree.get("$dict", tree.items()))
+        return {name: entry(node) for name, node in pairs}
 
     def copy_to(self, parent: Path) -> None:
         with staged_write(parent / folder_name(self.step), folder=True) as staging:
@@ -135,8 +139,28 @@ class Checkpoint:
     def _json(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
 
-    def _tensors(self, name: str) -> Any:
-        return safe_open(self.path / name, "pt")
+    def _tensors(self, name: str) -> TensorFile:
+        return TensorFile(self.path / name)
+
+    def _finder(self, part: str) -> Callable[[str, list[int] | None], StoredTensor]:
+        """Finds a part's tensor by its key. It gets a shape where there are shards to join."""
+        files = {
+            name: self._tensors(name)
+            for name in self.files
+            if name.startswith(f"{part}.") and name.endswith(".safetensors")
+        }
+        whole: Any = files.pop(f"{part}.safetensors", None)
+        found: dict[str, StoredTensor] = {}
+
+        def find(key: str, shape: list[int] | None) -> StoredTensor:
+            if key not in found:
+                shards = [file for file in files.values() if key in file.shard_offsets]
+                pieces = [file.piece(key, file.shard_offsets[key]) for file in shards]
+                first, *_ = pieces = [whole.piece(key)] if shape is None else pieces
+                found[key] = StoredTensor(torch.Size(shape or first.shape), first.dtype, pieces)
+            return found[key]
+
+        return find
 
 
 def check_file(
@@ -145,22 +169,12 @@ def check_file(
     """Compares a file with its entry in the manifest. One that is `opened` may have no name now."""
     if opened is None and not (folder / name).is_file():
         raise DamagedCheckpoint(folder, f"{name} is missing")
-    with opened or (folder / name).open("rb") as file:
+    with nullcontext(opened) if opened else (folder / name).open("rb") as file:
         if (size := file.seek(0, os.SEEK_END)) != expected["size"]:
             raise DamagedCheckpoint(folder, f"{name} has {size} of its {expected['size']} bytes")
         file.seek(0)
         if hashlib.file_digest(file, xxhash.xxh3_128).hexdigest() != expected["xxh3_128"]:
             raise DamagedCheckpoint(folder, f"{name} does not match its checksum")
-
-
-def _join(shards: list[tuple[Any, dict[str, list[int]]]], key: str, shape: list[int]) -> Tensor:
-    pieces = [(file.get_tensor(key), offsets[key]) for file, offsets in shards if key in offsets]
-    whole = pieces[0][0].new_empty(shape)
-    for piece, offset in pieces:
-        if piece.numel():
-            region = zip(offset, piece.shape, strict=True)
-            whole[tuple(slice(start, start + size) for start, size in region)] = piece
-    return whole
 
 
 def read_manifest(path: Path) -> dict[str, Any]:

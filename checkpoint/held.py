@@ -1,14 +1,13 @@
 """A checkpoint opened for its weights, which stays readable while a live run rotates it out."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from trainer.checkpoint.format import Checkpoint, check_file, read_manifest
+from trainer.checkpoint.stored import TensorFile
 from trainer.errors import DamagedCheckpoint
 
 # The other parts matter only to a resume, so damage to them does not stand in the way.
@@ -23,7 +22,7 @@ class RotatedOut(Exception):
 class HeldCheckpoint(Checkpoint):
     """Has checked the files of the model, and keeps them open. Others are checked when read."""
 
-    held: Mapping[str, Any]  # It has the bytes of each JSON file, and each tensor file mapped.
+    held: Mapping[str, Any]  # It has the bytes of each JSON file, and each tensor file open.
     checksums: Mapping[str, Any]
 
     @classmethod
@@ -45,15 +44,19 @@ class HeldCheckpoint(Checkpoint):
         manifest = read_manifest(path)
         checksums = manifest["files"]
         names = [name for name in checksums if name.partition(".")[0] in PARTS_OF_THE_MODEL]
-        held, files = {}, {}
+        held: dict[str, Any] = {}
+        files = {}
         with ExitStack() as stack:
             # Every file is opened before any is checked, because checking is what takes time.
             for name in names:
                 try:
-                    files[name] = stack.enter_context((path / name).open("rb"))
-                    is_json = name.endswith(".json")
-                    held[name] = files[name].read() if is_json else safe_open(path / name, "pt")
-                except (OSError, RuntimeError, SafetensorError) as error:
+                    if name.endswith(".json"):
+                        files[name] = stack.enter_context((path / name).open("rb"))
+                        held[name] = files[name].read()
+                    else:
+                        held[name] = TensorFile(path / name)
+                        files[name] = held[name].opened
+                except OSError as error:
                     check_file(path, name, checksums[name])  # It names the damage, if any.
                     raise OSError(f"{path / name} cannot be opened: {error}") from error
             for name, file in files.items():
@@ -66,9 +69,9 @@ class HeldCheckpoint(Checkpoint):
         check_file(self.path, name, self.checksums[name])
         return super()._json(name)
 
-    def _tensors(self, name: str) -> Any:
+    def _tensors(self, name: str) -> TensorFile:
         if name in self.held:
-            return nullcontext(self.held[name])
+            return self.held[name]
         check_file(self.path, name, self.checksums[name])
         return super()._tensors(name)
 

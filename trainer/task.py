@@ -176,7 +176,7 @@ class Task(ABC):
         """Writes greedily from the row's prompt. Tasks that override it take `eval.samples`."""
         raise NotImplementedError
 
-    def _tie_as_in_checkpoint(self, model: Any, weights: Mapping[str, Tensor]) -> None:  # noqa: B027
+    def _tie_as_in_checkpoint(self, model: Any, weights: Mapping[str, Any]) -> None:  # noqa: B027
         """Lets a model that was built after `restore` share only what the trained one shared."""
 
     def _settings_that_cut_rows(self) -> Sequence[str]:
@@ -192,5 +192,10 @@ def write_weights(state: Mapping[str, Any], folder: Path) -> None:
     if others := [name for name in state if name not in tensors]:
         log.warning("Only tensors are exported. load_weights also gives %s.", ", ".join(others))
     # Tied weights are copied, because load_state_dict wants them under each of their names.
-    copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-    save_file(copies, folder / "model.safetensors")
+    seen: set[int] = set()
+    for name, tensor in tensors.items():
+        memory = tensor.untyped_storage()
+        is_alone = memory.data_ptr() not in seen and memory.nbytes() == tensor.nbytes
+        tensors[name] = tensor.contiguous() if is_alone else tensor.contiguous().clone()
+        seen.add(memory.data_ptr())
+    save_file(tensors, folder / "model.safetensors")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainer.checkpoint.stored import read_all
 from trainer.checkpoint.weights import final_weights
 from trainer.config.yaml_files import as_yaml
 from trainer.errors import ConfigError
@@ -38,7 +39,7 @@ def _cannot_write(out: str, reason: str) -> ConfigError:
 
 def _export_into(folder: Path, trained: TrainedRun, adapter: bool) -> None:
     if trained.config.task.get(GIVEN_AS_OBJECT) and not adapter:
-        write_weights(final_weights(trained.checkpoint), folder)
+        write_weights(read_all(final_weights(trained.checkpoint)), folder)
     else:
         task, model = trained.load()
         task.export(model, folder, adapter)

@@ -235,7 +235,7 @@ class PretrainedTask(Task):
 
     # After training
 
-    def _tie_as_in_checkpoint(self, model: Any, weights: Mapping[str, Tensor]) -> None:
+    def _tie_as_in_checkpoint(self, model: Any, weights: Mapping[str, Any]) -> None:
         from trainer.tasks.hf.ties import untie_where_different
 
         untie_where_different(model, weights)

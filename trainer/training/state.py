@@ -83,7 +83,7 @@ class Training:
         `same_rates`, the new hyperparameters apply and the new schedule is followed to this step.
         """
         own_part = self.engine.own_part
-        load_exactly(self.task, self.model, checkpoint.read("model", own_part), START_ANEW)
+        load_exactly(self.task, self.model, checkpoint.stored("model"), START_ANEW)
         self.optimizer_state.load_state_dict(checkpoint.read("optimizer", own_part), same_rates)
         if same_rates:
             self.schedule.load_state_dict(checkpoint.read("schedule"))

@@ -1,20 +1,26 @@
-"""Puts a checkpoint's weights into a model, or says how they do not fit."""
+"""Puts a checkpoint's weights into a model, or says how they do not fit.
 
-from collections.abc import Mapping
+A weight that is a `StoredTensor` goes from its file straight into its parameter, so that a process
+holds one copy of the weights, and under FSDP reads only its own shard.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer.checkpoint.locate import find_weights
+from trainer.checkpoint.stored import StoredTensor, read_all
 from trainer.checkpoint.weights import final_weights
 from trainer.errors import CheckpointError
 from trainer.task import Task
 from trainer.utils.console import log
 from trainer.utils.formatting import first_few
-from trainer.utils.torch_compat import local_shard
+from trainer.utils.torch_compat import is_sharded, local_shard, shard_offsets
 
 
-def load_exactly(task: Task, model: nn.Module, weights: Mapping[str, Tensor], advice: str) -> None:
+def load_exactly(task: Task, model: nn.Module, weights: Mapping[str, Any], advice: str) -> None:
     wanted = task.weights_to_save(model)
     faults = [f"it lacks {name}" for name in wanted if name not in weights]
     faults += [f"the model has no {name}" for name in weights if name not in wanted]
@@ -32,7 +38,7 @@ def start_from(run: str, task: Task, model: nn.Module) -> None:
     """`init_from`: takes the weights that fit, and names those that do not."""
     checkpoint = find_weights(run, None)
     assets = checkpoint.read("assets") if "assets" in checkpoint.parts else {}
-    weights = task.inherit(model, final_weights(checkpoint), assets)
+    weights = task.inherit(model, read_all(final_weights(checkpoint)), assets)
     own = model.state_dict()
     reshaped = _reshaped(own, weights)
     fitting = {
@@ -56,11 +62,14 @@ def start_from(run: str, task: Task, model: nn.Module) -> None:
             log.warning("init_from: %d tensors %s: %s", len(names), fate, first_few(names, 4))
 
 
-def _load_and_verify(model: nn.Module, weights: Mapping[str, Tensor], advice: str) -> None:
+def _load_and_verify(model: nn.Module, weights: Mapping[str, Any], advice: str) -> None:
     """Loading can lose a tensor without an error: of two that the model ties, the later wins."""
-    model.load_state_dict(weights, strict=False)
+    before = model.state_dict(keep_vars=True)
+    # Every entry passes through load_state_dict, since a model may have hooks for that.
+    state = {name: _fetched(saved, before.get(name)) for name, saved in weights.items()}
+    model.load_state_dict(state, strict=False)
     loaded = model.state_dict(keep_vars=True)
-    tensors = {name: saved for name, saved in weights.items() if isinstance(saved, Tensor)}
+    tensors = {name: v for name, v in weights.items() if isinstance(v, Tensor | StoredTensor)}
     for name, saved in tensors.items():
         own = loaded.get(name)
         # A task may save entries of its own, which are not the model's to hold.
@@ -79,19 +88,43 @@ def _load_and_verify(model: nn.Module, weights: Mapping[str, Tensor], advice: st
         )
 
 
-def _holds(own: Tensor, saved: Tensor) -> bool:
-    # Under FSDP, each rank compares its own shard.
-    own, saved = (local_shard(each.detach()).to_dense() for each in (own, saved))
-    saved = saved.to(own.device, own.dtype)
+def _fetched(saved: Any, own: Any) -> Any:
+    """The entry for `load_state_dict`. A parameter is filled now, and is then its own entry."""
+    if not isinstance(saved, StoredTensor):
+        return saved
+    if not isinstance(own, Tensor) or own.shape != saved.shape:
+        return saved.read()
+    if type(own) is nn.Parameter and own.layout is torch.strided:
+        target = own.detach()
+    elif is_sharded(own):
+        target = own.detach() if isinstance(own, nn.Parameter) else torch.empty_like(own)
+    else:
+        return saved.read()
+    for view, values in _side_by_side(target, saved):
+        view.copy_(values)
+    return target
+
+
+def _side_by_side(own: Tensor, saved: Tensor | StoredTensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Parts of the model's tensor with their saved values. Under FSDP, of this rank's shard."""
+    local = local_shard(own.detach()).to_dense()
+    if isinstance(saved, StoredTensor):
+        yield from saved.beside(local, shard_offsets(own) if is_sharded(own) else None)
+    else:
+        yield local, local_shard(saved.detach()).to_dense()
+
+
+def _holds(own: Tensor, saved: Tensor | StoredTensor) -> bool:
     if own.shape != saved.shape:
         return False
-    return torch.equal(own, saved) or bool(((own == saved) | (own.isnan() & saved.isnan())).all())
+    pairs = ((a, b.to(a.device, a.dtype)) for a, b in _side_by_side(own, saved))
+    return all(a.equal(b) or ((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs)
 
 
-def _rounds(own: Tensor, saved: Tensor) -> bool:
-    return saved.is_floating_point() and own.element_size() < saved.element_size()
+def _rounds(own: Tensor, saved: Tensor | StoredTensor) -> bool:
+    return saved.dtype.is_floating_point and own.dtype.itemsize < saved.dtype.itemsize
 
 
-def _reshaped(own: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> list[str]:
+def _reshaped(own: Mapping[str, Tensor], saved: Mapping[str, Any]) -> list[str]:
     both = [name for name in own if isinstance(own[name], Tensor) and name in saved]
     return [name for name in both if own[name].shape != saved[name].shape]

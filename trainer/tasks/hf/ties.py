@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 
-def untie_where_different(model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Splits each shared parameter into as many as `weights` has values for it."""
+def untie_where_different(model: Any, weights: Mapping[str, Any]) -> None:
+    """Splits each shared parameter into as many as a checkpoint's `weights` has for it."""
     for names in names_of_shared(model):
         if not all(name in weights for name in names):
             continue
@@ -21,7 +21,7 @@ def untie_where_different(model: Any, weights: Mapping[str, Tensor]) -> None:
         tables = [(weights[names[0]], shared)]
         for name in names[1:]:
             saved = weights[name]
-            table = next((own for value, own in tables if torch.equal(value, saved)), None)
+            table = next((own for value, own in tables if value is saved), None)
             if table is None:
                 table = nn.Parameter(torch.empty_like(shared), shared.requires_grad)
                 tables.append((saved, table))
