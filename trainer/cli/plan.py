@@ -22,6 +22,7 @@ from trainer.parallel.world import World
 from trainer.runs.build import build
 from trainer.runs.folder import RunFolder
 from trainer.runs.idle_settings import warn_of_idle_settings
+from trainer.runs.loaders import has_computed_order
 from trainer.runs.recipes import Recipes, read_optimizer, read_scheduler
 from trainer.runs.report import as_table, facts, groups_of, layout
 from trainer.runs.request import RunRequest
@@ -33,6 +34,8 @@ from trainer.utils.console import log, logging_from, print_result, progress
 from trainer.utils.files import user_path
 
 MOST_CURVES = 8
+# An epoch of a very large data set has too many steps to follow the schedule through them all.
+MOST_STEPS_FOLLOWED, STEPS_FOLLOWED_OF_MORE = 2_000_000, 10_000
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,10 @@ def plan(request: RunRequest, plot: Path | None, as_json: bool) -> None:
     ]
     described = facts(recipes, training) | {"device": ", ".join(place)}
     first = training.progress.step + 1
-    rates = _rates_ahead(training.schedule, training.total_steps - first + 1)
+    left = _steps_to_follow(training.total_steps - first + 1, training.sampler.computed)
+    if first + left <= training.total_steps:
+        log.info("The plan follows the rate for the next %s steps only.", f"{left:,}")
+    rates = _rates_ahead(training.schedule, left)
     memory = measure_memory(training)
 
     if plot:
@@ -72,7 +78,7 @@ def plan(request: RunRequest, plot: Path | None, as_json: bool) -> None:
     described |= {"memory": _memory(memory, training), **_resume_lines(origin, first - 1)}
     print_result(as_table(described | {"lr": _about_rates(rates["lr"], first, training)}))
     if rates["lr"]:
-        ends = f"step {first:,}", f"{training.total_steps:,}"
+        ends = f"step {first:,}", f"{first + left - 1:,}"
         width = shutil.get_terminal_size().columns
         print_result("\n" + text_chart(rates["lr"], ends, width, sys.stdout.encoding or ""))
 
@@ -104,6 +110,10 @@ def _warn_if_occupied(request: RunRequest) -> None:
             log.warning("%s is not empty, so training there needs resume=auto.", folder.path)
 
 
+def _steps_to_follow(left: int, computed_order: bool) -> int:
+    return STEPS_FOLLOWED_OF_MORE if computed_order and left > MOST_STEPS_FOLLOWED else left
+
+
 def _rates_ahead(schedule: Schedule, steps: int) -> dict[str, list[float]]:
     """Each step's rates, by their names in metrics.jsonl."""
     rates: dict[str, list[float]] = {name: [] for name in schedule.rates()}
@@ -127,7 +137,8 @@ def _unchanged_rates(checkpoint: Checkpoint) -> list[float]:
     recipe = read_scheduler(config["sched"])
     schedule = Schedule(recipe, optimizer, saved["total_steps"], mode)
     schedule.seek(saved, same_metric=True)
-    return _rates_ahead(schedule, saved["total_steps"] - checkpoint.step)["lr"]
+    left = _steps_to_follow(saved["total_steps"] - checkpoint.step, has_computed_order(run))
+    return _rates_ahead(schedule, left)["lr"]
 
 
 def _values(

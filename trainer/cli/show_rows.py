@@ -12,12 +12,11 @@ from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.config.schema import Config
 from trainer.data.rows import TooFewRows
-from trainer.data.sampler import Sampler
 from trainer.data.viewer import RowViewer, ShownRow
 from trainer.errors import ConfigError, DataError
 from trainer.parallel.world import World
 from trainer.runs.build import total_steps_of
-from trainer.runs.loaders import make_loader
+from trainer.runs.loaders import make_loader, make_sampler
 from trainer.runs.recipes import Recipes, make_task
 from trainer.runs.request import RunRequest
 from trainer.task import Task
@@ -44,7 +43,7 @@ def show_rows(request: RunRequest, count: int, step: int | None, as_json: bool) 
         _warn_if_changed(task, checkpoint)
 
     viewer = task._rows_for_show(dataset) or RowViewer(dataset, getattr(task, "tokenizer", None))
-    indices = _rows_of_step(step, len(dataset), config, checkpoint) if step else viewer.first(count)
+    indices = _rows_of_step(step, dataset, config, checkpoint) if step else viewer.first(count)
     rows = [viewer.show(index) for index in indices]
     if as_json:
         for row in rows:
@@ -67,31 +66,24 @@ def _warn_if_changed(task: Task, checkpoint: Checkpoint) -> None:
         log.warning("The training data is not what this run was trained with.%s", why)
 
 
-def _rows_of_step(step: int, rows: int, config: Config, checkpoint: Checkpoint | None) -> list[int]:
-    sampler = Sampler(rows, config.train.batch_size, config.seed)
+def _rows_of_step(
+    step: int, dataset: Sequence[object], config: Config, checkpoint: Checkpoint | None
+) -> list[int]:
+    sampler = make_sampler(dataset, config, checkpoint.read("run") if checkpoint else None)
     reached = Progress.restored(checkpoint.read("progress")) if checkpoint else Progress()
     if step > (total := total_steps_of(config, sampler, reached)):
         raise ConfigError(f"--step {step} is past the run's last step, {total}.")
     if checkpoint and step <= reached.step:
         then = checkpoint.read("run")["config"]["train"]["batch_size"]
         sampler = replace(sampler, batch_size=then)
-        if _position_after(sampler, 0, reached.step) != reached.rows_seen:
+        if sampler.position_after(0, reached.step) != reached.rows_seen:
             raise ConfigError(
                 f"The batch size changed before step {reached.step}, so the rows of earlier steps "
                 "are not known. Give a later step, or resume= an earlier checkpoint."
             )
         reached = Progress()
-    position = _position_after(sampler, reached.rows_seen, step - 1 - reached.step)
+    position = sampler.position_after(reached.rows_seen, step - 1 - reached.step)
     return next(sampler.batches(position)).tolist()
-
-
-def _position_after(sampler: Sampler, position: int, steps: int) -> int:
-    """How many rows have been seen after this many more steps."""
-    epoch_end = (position // sampler.rows + 1) * sampler.rows
-    if steps < (left := sampler.steps_between(position, epoch_end)):
-        return position + steps * sampler.batch_size
-    epochs, steps = divmod(steps - left, sampler.steps_per_epoch)
-    return epoch_end + epochs * sampler.rows + steps * sampler.batch_size
 
 
 def _fields(row: ShownRow) -> dict[str, object]:

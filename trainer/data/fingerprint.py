@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from trainer.data.lengths import MOST_ROWS_STORED
 from trainer.data.loader import read_rows
 from trainer.utils.console import log
 from trainer.utils.seeding import seed_everything
@@ -19,16 +20,25 @@ ROWS_READ_TWICE = 8
 LONGEST_LIST_READ_WHOLE = 100_000
 
 
-def fingerprint_of(dataset: Any, what: str) -> str:
-    """A checksum of everything that is in memory anyway, or else of rows spread over the set."""
+def fingerprint_of(dataset: Any, what: str, computed_order: bool = False) -> str:
+    """A checksum of everything that is in memory anyway, or else of rows spread over the set.
+
+    A run with the computed order never reads all of a very large set, which may be memory-mapped.
+    """
+    if computed_order and len(dataset) > MOST_ROWS_STORED:
+        return _checksum_of_sample(dataset, what)
     if isinstance(dataset, Subset):
-        return _checksum([fingerprint_of(dataset.dataset, what), np.asarray(dataset.indices)])
+        whole = fingerprint_of(dataset.dataset, what, computed_order)
+        return _checksum([whole, np.asarray(dataset.indices)])
     if type(dataset) is TensorDataset:
         return _checksum(dataset.tensors)
     short_list = isinstance(dataset, list | tuple) and len(dataset) <= LONGEST_LIST_READ_WHOLE
     if short_list or isinstance(dataset, Tensor | np.ndarray):
         return _checksum(dataset)
+    return _checksum_of_sample(dataset, what)
 
+
+def _checksum_of_sample(dataset: Any, what: str) -> str:
     def sample(count: int) -> str:
         seed_everything(0)  # Random augmentation must give the same rows each time.
         indices = np.unique(np.linspace(0, len(dataset) - 1, count).astype(int)).tolist()

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from trainer.data.lengths import MOST_ROWS_STORED, Lengths
 from trainer.data.microbatches import Cap, Rows, Splitter
 from trainer.data.workers import batches_of
 from trainer.errors import ConfigError, DataError
@@ -63,7 +64,7 @@ class BatchLoader:
     task: Task
     split: str
     dataset: Any
-    lengths: Rows | None
+    lengths: Lengths | None
     splitter: Splitter
     seed: int
     rank: int
@@ -183,7 +184,8 @@ class BatchLoader:
         whole = self.dataset.dataset if type(self.dataset) is Subset else self.dataset
         if type(whole) is not TensorDataset or not _is_default(self.task.collate, Task.collate):
             return None
-        if not all(each.is_cpu and each.layout is torch.strided for each in whole.tensors):
+        is_plain = all(each.is_cpu and each.layout is torch.strided for each in whole.tensors)
+        if not is_plain or len(whole) > MOST_ROWS_STORED:
             return None
         places = np.arange(len(whole))
         if whole is not self.dataset:

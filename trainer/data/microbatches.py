@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.data.lengths import Lengths
 from trainer.utils.formatting import counted
 
 Rows = NDArray[np.int64]
@@ -38,13 +39,13 @@ class Splitter:
 
     ranks: int = 1
     micro_batches: int = 1  # How many each rank gets, where rows are not cut by length.
-    lengths: Rows | None = None  # With the length of every row, the cuts avoid padding.
+    lengths: Lengths | None = None  # With the length of every row, the cuts avoid padding.
     pass_cost: float = 0.0
     max_tokens: int | None = None
     unpadded_tokens: int | None = None  # If passes are padding-free, this is their usual limit.
     max_rows: int | None = None  # It adds micro-batches, where rows are not cut by length.
 
-    def within(self, cap: Cap | None, lengths: Rows | None) -> "Splitter":
+    def within(self, cap: Cap | None, lengths: Lengths | None) -> "Splitter":
         """A cap in tokens cuts by length, whatever the config asked for."""
         if cap is None:
             return self

@@ -3,10 +3,21 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from trainer.data.lengths import MOST_ROWS_STORED
 from trainer.data.microbatches import Rows
+from trainer.data.permutation import shuffled_rows
+
+ROWS_COMPUTED_AT_ONCE = 4096
+
+
+def needs_computed_order(dataset: Any) -> bool:
+    """For a new run. A data set of any size can ask, with `wants_computed_order = True`."""
+    asks = getattr(dataset, "wants_computed_order", None) is True
+    return asks or len(dataset) > MOST_ROWS_STORED
 
 
 @dataclass(frozen=True)
@@ -16,6 +27,7 @@ class Sampler:
     rows: int
     batch_size: int
     seed: int
+    computed: bool = False  # An epoch's order is then worked out piece by piece, and never stored.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -23,12 +35,23 @@ class Sampler:
 
     def batches(self, position: int) -> Iterator[Rows]:
         """The global batches that follow the first `position` rows, without end."""
-        epoch, offset = divmod(position, self.rows)
         while True:
-            order = np.random.default_rng([self.seed, epoch]).permutation(self.rows)
-            for start in range(offset, self.rows, self.batch_size):
-                yield order[start : start + self.batch_size]
-            epoch, offset = epoch + 1, 0
+            rows = self._rows_from(position)
+            for start in range(0, len(rows), self.batch_size):
+                yield rows[start : start + self.batch_size]
+            position += len(rows)
+
+    def _rows_from(self, position: int) -> Rows:
+        """The rows of some whole batches."""
+        epoch, offset = divmod(position, self.rows)
+        if not self.computed:
+            return np.random.default_rng([self.seed, epoch]).permutation(self.rows)[offset:]
+        count = min(self._rows_at_once, self.rows - offset)
+        return shuffled_rows(position + np.arange(count), self.rows, self.seed)
+
+    @property
+    def _rows_at_once(self) -> int:
+        return math.ceil(ROWS_COMPUTED_AT_ONCE / self.batch_size) * self.batch_size
 
     def rows_in(self, epochs: float) -> int:
         return max(1, math.ceil(round(epochs * self.rows, 6)))
@@ -41,3 +64,11 @@ class Sampler:
         whole_epochs, rest = divmod(end - first_epoch_end, self.rows)
         first = math.ceil((first_epoch_end - position) / self.batch_size)
         return first + whole_epochs * self.steps_per_epoch + math.ceil(rest / self.batch_size)
+
+    def position_after(self, position: int, steps: int) -> int:
+        """How many rows have been seen after this many more steps."""
+        epoch_end = (position // self.rows + 1) * self.rows
+        if steps < (left := self.steps_between(position, epoch_end)):
+            return position + steps * self.batch_size
+        epochs, steps = divmod(steps - left, self.steps_per_epoch)
+        return epoch_end + epochs * self.rows + steps * self.batch_size

@@ -21,7 +21,7 @@ from trainer.parallel.world import World
 from trainer.runs.caps import start_fitters
 from trainer.runs.checks import check_model, check_run
 from trainer.runs.choices import apply_choices, choose
-from trainer.runs.loaders import make_loader
+from trainer.runs.loaders import make_loader, make_sampler
 from trainer.runs.recipes import Recipes
 from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
@@ -61,9 +61,9 @@ def build(
     )
     if train is None:
         raise DataError('The task has no training data: its dataset("train") gave None.')
-    sampler = Sampler(len(train), config.train.batch_size, config.seed)
+    sampler = make_sampler(train.dataset, config, saved)
     total_steps = total_steps_of(config, sampler, reached or Progress())
-    content = _content(task, train, val)
+    content = _content(task, train, val, sampler.computed)
     identity = {"optimizer": recipes.optimizer.entry.name, "content": content}
     # A task's settings may name other paths on each node. Its content is what has to agree.
     settings = {key: v for key, v in config.saved().items() if key not in ("task", "callbacks")}
@@ -162,7 +162,9 @@ def total_steps_of(config: Config, sampler: Sampler, reached: Progress) -> int:
     )
 
 
-def _content(task: Task, train: BatchLoader, val: BatchLoader | None) -> dict[str, str]:
+def _content(
+    task: Task, train: BatchLoader, val: BatchLoader | None, computed_order: bool
+) -> dict[str, str]:
     if (own := task.fingerprint()) is not None:
         return own
     if val and start_alike(train.dataset, val.dataset):
@@ -171,7 +173,11 @@ def _content(task: Task, train: BatchLoader, val: BatchLoader | None) -> dict[st
             "draws them at random, give each split a generator with a seed of its own."
         )
     loaders = {"training data": train, VALIDATION_DATA: val}
-    return {what: fingerprint_of(each.dataset, what) for what, each in loaders.items() if each}
+    return {
+        what: fingerprint_of(each.dataset, what, computed_order)
+        for what, each in loaders.items()
+        if each
+    }
 
 
 def _engine_and_optimizer(

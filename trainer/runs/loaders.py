@@ -1,12 +1,15 @@
-"""Asks a task for its data, checks it, and makes the loader of each split."""
+"""Asks a task for its data, checks it, and makes the loader of each split and the sampler."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from trainer.config.schema import Accum, Config
+from trainer.data.lengths import MOST_ROWS_STORED, LazyLengths, Lengths
 from trainer.data.loader import BatchLoader
-from trainer.data.microbatches import PASS_COST, Rows, Splitter
+from trainer.data.microbatches import PASS_COST, Splitter
+from trainer.data.sampler import Sampler, needs_computed_order
 from trainer.errors import ConfigError, DataError
 from trainer.parallel.data_parallel import InPortions, gpus_for
 from trainer.parallel.world import World
@@ -28,10 +31,7 @@ def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLo
         )
     if not len(dataset):
         raise DataError(f"The {split} data has no rows.")
-    given = task.lengths(split)
-    lengths = None if given is None else np.asarray(given, dtype=np.int64)
-    if lengths is not None and (lengths.shape != (len(dataset),) or lengths.min() < 0):
-        raise ConfigError(f"The task's lengths must give a count for each {split} row.")
+    lengths = _checked_lengths(task.lengths(split), len(dataset), split)
     splitter = _splitter(config.accum, lengths, world, split)
     pinned = world.device.type == "cuda"
     workers = config.train.workers
@@ -42,7 +42,32 @@ def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLo
     )
 
 
-def _splitter(accum: Accum, lengths: Rows | None, world: World, split: str) -> Splitter:
+def make_sampler(dataset: Any, config: Config, saved: Mapping[str, Any] | None) -> Sampler:
+    """`saved` is the part "run" of the checkpoint that is resumed, whose kind of order is kept."""
+    computed = has_computed_order(saved) if saved else needs_computed_order(dataset)
+    return Sampler(len(dataset), config.train.batch_size, config.seed, computed)
+
+
+def has_computed_order(saved: Mapping[str, Any]) -> bool:
+    return bool(saved.get("computed_order"))
+
+
+def _checked_lengths(given: Any, rows: int, split: str) -> Lengths | None:
+    if given is None:
+        return None
+    lengths: Lengths
+    if isinstance(given, LazyLengths) or rows > MOST_ROWS_STORED:
+        lengths = given if isinstance(given, LazyLengths) else LazyLengths.of(given)
+        is_valid = len(lengths) == rows  # Each length is checked when it is read.
+    else:
+        lengths = np.asarray(given, dtype=np.int64)
+        is_valid = lengths.shape == (rows,) and lengths.min() >= 0
+    if not is_valid:
+        raise ConfigError(f"The task's lengths must give a count for each {split} row.")
+    return lengths
+
+
+def _splitter(accum: Accum, lengths: Lengths | None, world: World, split: str) -> Splitter:
     cost = PASS_COST[world.device.type] if accum.pass_cost is None else accum.pass_cost
     if accum.name != "auto":
         return Splitter(world.size, accum.steps, pass_cost=cost)  # A cap in tokens needs the cost.

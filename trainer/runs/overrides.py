@@ -15,6 +15,7 @@ from trainer.data.fingerprint import fingerprint_of
 from trainer.data.loader import BatchLoader, read_rows
 from trainer.errors import ConfigError, DataError
 from trainer.registry import SHIPPED_TASKS
+from trainer.runs.loaders import has_computed_order
 from trainer.runs.recipes import make_task
 from trainer.task import Task
 from trainer.tasks.pretrained import DEFAULT_VAL_FRACTION
@@ -95,7 +96,7 @@ def check_held_out(run: "TrainedRun", task: Task) -> None:
             task.restore(run.checkpoint.read("assets"))
     cut_anew = any(f"task.{name}" in run.changes for name in task._settings_that_cut_rows())
     trained_on = run.saved["identity"]["content"].get(TRAINING_DATA)
-    if (shares or cut_anew) and _training_data(task, run.config) != trained_on:
+    if (shares or cut_anew) and _training_data(task, run) != trained_on:
         raise DataError(
             "The rows that this run held out cannot be found again, because the training data, "
             f"its division into rows or the seed has changed. {advice}"
@@ -143,10 +144,12 @@ def _held_out_share(settings: Mapping[str, Any], name: str) -> float:
     return DEFAULT_VAL_FRACTION if settings.get(name) is None else float(settings[name])
 
 
-def _training_data(task: Task, config: Config) -> str | None:
+def _training_data(task: Task, run: "TrainedRun") -> str | None:
     """Its checksum, made as at the start of a run."""
     with logging_from(logging.ERROR):
-        seed_everything(derive(config.seed, "data"))
+        seed_everything(derive(run.config.seed, "data"))
         rows = task.dataset("train")
         own = task.fingerprint()
-        return fingerprint_of(rows, TRAINING_DATA) if own is None else own.get(TRAINING_DATA)
+        if own is not None:
+            return own.get(TRAINING_DATA)
+        return fingerprint_of(rows, TRAINING_DATA, has_computed_order(run.saved))

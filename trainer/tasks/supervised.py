@@ -14,12 +14,15 @@ from trainer.utils.validation import Fraction
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from trainer.checkpoint.format import Checkpoint
+
 
 class Supervised(Task):
     """Each row is (input, target), or (input, input, ..., target) for a model with several."""
 
     # These arrive as functions, so that they are built when needed and under the run's seed.
     builds_later = ("model", "train", "val")
+    _keeps_stored_hold_out = False  # A saved run keeps the rows that it held out, at any size.
 
     def __init__(
         self,
@@ -63,16 +66,37 @@ class Supervised(Task):
         import numpy as np
         from torch.utils.data import Subset
 
+        from trainer.data.permutation import SelectedRows, computed_hold_out
+
         if split == "val" and not self._held_out:
             return _checked(self._val(), "task.val") if self._val else None
         if not self._held_out or not hasattr(self._rows, "__getitem__"):
             return self._rows
         if len(self._rows) < 2:
             raise DataError("task.train has too few rows to hold any out. Add task.val_fraction=0.")
+        if self._computes_hold_out():
+            parts = computed_hold_out(len(self._rows), self._held_out, self._seed)
+            return SelectedRows(self._rows, parts[split])
         order = np.random.default_rng(self._seed).permutation(len(self._rows))
         count = min(max(1, round(len(order) * self._held_out)), len(order) - 1)
         chosen = order[:count] if split == "val" else order[count:]
         return Subset(self._rows, sorted(chosen.tolist()))
+
+    def _computes_hold_out(self) -> bool:
+        from trainer.data.sampler import needs_computed_order
+
+        if self._keeps_stored_hold_out or not (self._held_out and "_rows" in vars(self)):
+            return False
+        return needs_computed_order(self._rows)
+
+    def assets(self) -> dict[str, Any]:
+        return {"computed_hold_out": True} if self._computes_hold_out() else {}
+
+    def restore(self, assets: dict[str, Any]) -> None:
+        self._keeps_stored_hold_out = "computed_hold_out" not in assets
+
+    def _before_resuming(self, checkpoint: Checkpoint) -> None:
+        Supervised.restore(self, checkpoint.read("assets"))
 
     def weight(self, batch: Sequence[Any]) -> float:
         targets = batch[-1]

@@ -62,7 +62,12 @@ class Training:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that a checkpoint holds, by part."""
-        run = {"config": self.config.saved(), "identity": self.identity, "monitor": self.monitored}
+        run: dict[str, Any] = {
+            "config": self.config.saved(),
+            "identity": self.identity,
+            "monitor": self.monitored,
+        }
+        run["computed_order"] = self.sampler.computed
         return {
             "run": run | {"choices": asdict(self.choices), "threads": torch.get_num_threads()},
             "assets": self.task.assets(),

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.utils.batches import to_device
+from trainer.utils.seeding import mix_bits
 from trainer.utils.torch_compat import never_compiled, safe_softmax
 
 POOL_BITS = 18
@@ -102,12 +103,9 @@ def draw_marker() -> int:
 
 
 def _with_index(keys: NDArray[Any], index: Any, dimension: int) -> NDArray[np.uint64]:
-    """Mixes an index into each key, with the finaliser of SplitMix64 (Steele et al. 2014)."""
+    """Mixes an index into each key."""
     salt = np.asarray((np.asarray(index) << 8) + (dimension & 255)).astype(np.uint64)
-    mixed = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
-    return mixed ^ mixed >> np.uint64(31)
+    return mix_bits(keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt)
 
 
 @lru_cache(maxsize=1)

@@ -7,11 +7,19 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 
 
 def derive(seed: int, *purpose: object) -> int:
     """A seed of its own for one purpose, such as ("load", step, rank)."""
     return xxhash.xxh32_intdigest(repr((seed, *purpose)).encode())
+
+
+def mix_bits(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Hashes each number, with the finaliser of SplitMix64 (Steele et al. 2014)."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    return values ^ values >> np.uint64(31)
 
 
 def seed_everything(seed: int, device: torch.device | None = None) -> None:

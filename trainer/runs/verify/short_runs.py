@@ -72,14 +72,15 @@ def run_straight(config: Config, world: World, *, users: Config, folder: Path) -
         train=replace(config.train, batch_size=rows, **length),
         checkpoint=Saving(every=(steps + 1) // 2, keep=2),
     )
-    every_row = len(training.loader)
-    training.sampler = Sampler(min(every_row, 2 * rows), rows, config.seed)
+    sampler = replace(training.sampler, batch_size=rows)
+    training.sampler = Sampler(min(sampler.rows, 2 * rows), rows, config.seed)
     calibrate(training)  # It would otherwise take a whole epoch.
-    training.sampler = Sampler(every_row, rows, config.seed)
+    training.sampler = sampler
 
     loader = training.evaluator.loader if training.evaluator else training.loader
     run = _take_steps(training, folder)
-    scored = np.random.default_rng(0).permutation(len(loader))[: SCORED_PASSES * pass_rows]
+    count = min(len(loader), SCORED_PASSES * pass_rows)
+    scored = np.random.default_rng(0).choice(len(loader), count, replace=False)
     parts = [scored[start : start + pass_rows] for start in range(0, len(scored), pass_rows)]
     with training.ema.in_place_of_weights() if training.ema else nullcontext():
         return replace(run, scores=_score(training.engine, loader, training.precision, parts))
