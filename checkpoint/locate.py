@@ -7,7 +7,9 @@ from pathlib import Path
 
 from trainer.checkpoint.format import MANIFEST, Checkpoint, folder_name, list_checkpoints
 from trainer.checkpoint.held import HeldCheckpoint, RotatedOut
+from trainer.checkpoint.remote import find_remote
 from trainer.errors import CheckpointError, DamagedCheckpoint
+from trainer.mirror.contents import is_remote
 from trainer.utils.console import log
 from trainer.utils.files import user_path
 
@@ -75,12 +77,14 @@ def find_checkpoint(
     run: str | Path, which: str | int | None, kind: type[Checkpoint] = Checkpoint
 ) -> Checkpoint:
     """`which` is "best", "last" or a step. `None` means the best, or failing that the last."""
-    path = user_path(run)
-    if not path.is_dir():
-        raise CheckpointError(f"There is no folder {path}. Give a run or one of its checkpoints.")
     step = int(str(which)) if str(which).isdecimal() else None
     if step is None and which not in (None, "best", "last"):
         raise CheckpointError(f"The checkpoint must be best, last or a step, not {which!r}.")
+    if is_remote(run):
+        return find_remote(str(run), which if step is None else step, kind)
+    path = user_path(run)
+    if not path.is_dir():
+        raise CheckpointError(f"There is no folder {path}. Give a run or one of its checkpoints.")
     if is_checkpoint(path):
         checkpoint = kind.open(path)
         if step not in (None, checkpoint.step):

@@ -42,6 +42,7 @@ eval:
 checkpoint:
   every: 10m         # steps or a duration; null for only the best and the last
   keep: 2            # the newest so many are kept, and the best
+  mirror: null       # a URL such as s3://BUCKET/RUN, or a mounted path, that keeps a copy of the run
 
 log:
   every: 10          # steps between records

@@ -35,6 +35,17 @@ class DamagedCheckpoint(CheckpointError):
         return f"The checkpoint {self.path} is damaged: {self.fault}. Use another checkpoint."
 
 
+class MirrorUnavailable(CheckpointError):
+    """A mirror's storage has failed. Unless it `is_outage`, trying again will not help."""
+
+    def __init__(self, url: str, reason: str, is_outage: bool) -> None:
+        super().__init__(url, reason, is_outage)
+        self.url, self.reason, self.is_outage = url, reason, is_outage
+
+    def __str__(self) -> str:
+        return f"{self.url} cannot be {'reached' if self.is_outage else 'used'}: {self.reason}."
+
+
 class TrainingFailed(RuntimeError):
     """The run diverged or could not be saved. The exit status is 1."""
 

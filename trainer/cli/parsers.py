@@ -65,7 +65,7 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument("--plot", type=_picture_path, metavar="FILE", help=about)
 
     def add_run(self) -> None:
-        self.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
+        self.add_argument("run", metavar="RUN", help="a run's folder or URL, or a checkpoint of it")
         self.add_argument(
             "--checkpoint", metavar="WHICH", help="best (the default), last or a step"
         )

@@ -9,7 +9,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from trainer.errors import ConfigError
+from trainer.utils.urls import refuse_credentials
 
+_TAKE_A_URL = ("checkpoint.mirror", "resume", "init_from")
 _WORD = re.compile(r"(?P<sign>\+\+|\+|~)?(?P<key>[\w./@$-]+)(?:=(?P<text>.*))?", re.DOTALL)
 
 
@@ -29,6 +31,8 @@ class Override:
                 f"{word!r} is not a setting. Write KEY=VALUE with no spaces around the =, and "
                 "put quotes around a value that holds spaces."
             )
+        if found["key"] in _TAKE_A_URL:  # Any other message about the word would repeat it.
+            refuse_credentials(found["text"] or "", found["key"])
         return cls(found["sign"] or "", found["key"], found["text"] or "")
 
     def value(self) -> Any:

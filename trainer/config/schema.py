@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 
 from trainer.config.roles import OlderRuns, Role, marks_in, roles_in
 from trainer.errors import ConfigError, did_you_mean
+from trainer.utils.files import user_path
+from trainer.utils.urls import is_url, refuse_credentials
 from trainer.utils.validation import Count, NotNegative, Positive, Rule, Whole, coerce
 
 # eval.mode, for the shipped metrics.
@@ -88,6 +90,20 @@ class Eval:
 class Saving:
     every: Count | Duration | None
     keep: Count
+    mirror: Annotated[str | None, Role.NAME] = None
+
+    def __post_init__(self) -> None:
+        if self.mirror is None:
+            return
+        if not self.mirror:
+            raise ConfigError(
+                "checkpoint.mirror is empty, as from an unset variable. Give a URL or null."
+            )
+        refuse_credentials(self.mirror, "checkpoint.mirror")
+        place = self.mirror.rstrip("/") if is_url(self.mirror) else user_path(self.mirror).resolve()
+        if re.fullmatch(r"\w+:", str(place)):
+            raise ConfigError(f"checkpoint.mirror={self.mirror} names no bucket or folder.")
+        object.__setattr__(self, "mirror", str(place))
 
 
 @dataclass(frozen=True)

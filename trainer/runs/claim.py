@@ -2,7 +2,7 @@
 
 import shutil
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainer.checkpoint.format import Checkpoint, folder_name, list_checkpoints
@@ -19,6 +19,7 @@ from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint
 from trainer.loggers.history import TEXTS, rewind_history, rewind_texts
 from trainer.runs.folder import RunFolder, Summary, new_run_path
 from trainer.runs.request import RunRequest, config_in
+from trainer.runs.restore import Restored, restore
 from trainer.training.progress import Progress
 from trainer.utils.console import log
 from trainer.utils.files import user_path, writing_to
@@ -29,19 +30,23 @@ class ClaimedFolder:
     folder: RunFolder
     checkpoint: Checkpoint | None = None
     damaged: tuple[Path, ...] = ()
+    restored: Restored = field(default_factory=Restored)
 
     @classmethod
     def claim(cls, request: RunRequest, locks: ExitStack) -> "ClaimedFolder":
         """Locks the folder and finds the checkpoint. A refusal after this has changed nothing."""
-        origin, run_dir = request.origin, request.config.run_dir
-        home = _run_to_continue(origin) if origin else None
+        origin = request.origin if isinstance(request.origin, Path) else None
+        home, run_dir = run_to_continue(origin) if origin else None, request.config.run_dir
         path = user_path(run_dir) if run_dir else home or new_run_path()
         folder = locks.enter_context(RunFolder(path).locked())
+        restored = restore(request.fetch_from, folder, locks) if request.fetch_from else Restored()
+        if restored.step is not None or isinstance(request.origin, str):
+            origin = home = path
 
         if origin and home and home.samefile(path):
             if is_checkpoint(origin):
                 warn_of_damaged_best(named := Checkpoint.open(origin))
-                return cls(folder, named)
+                return cls(folder, named, restored=restored)
             CheckpointStore(folder.checkpoints).tidy()  # A kill may have left one half renamed.
             checkpoint, damaged = newest_whole(folder.checkpoints)
             if checkpoint is None:
@@ -50,7 +55,7 @@ class ClaimedFolder:
                     "with resume=auto and this run_dir."
                 )
             warn_of_damaged_best(checkpoint)
-            return cls(folder, checkpoint, tuple(damaged))
+            return cls(folder, checkpoint, tuple(damaged), restored)
 
         if request.config.resume == "auto":
             if folder.holds_foreign_files() or list_checkpoints(folder.checkpoints):
@@ -81,8 +86,9 @@ class ClaimedFolder:
         changes = self.changes(config)
         is_complete = summary.is_complete and not changes.affecting_result()
         if self.checkpoint:
-            # A tracker that is new to the run can still be given its history.
-            is_current = self.checkpoint.step == summary.step and "log.to" not in changes
+            # A tracker or a mirror that is new to the run can still be given its history.
+            is_new = "log.to" in changes or "checkpoint.mirror" in changes
+            is_current = self.checkpoint.step == summary.step and not is_new
             return summary if is_complete and is_current else None
         if is_complete:
             return summary
@@ -103,10 +109,11 @@ class ClaimedFolder:
         evaluated = progress.evaluated_step == progress.step
         rewound = rewind_history(folder.history, progress.step, evaluated)
         rewound |= rewind_texts(folder.path / TEXTS, progress.step, evaluated)
+        rewound |= self.restored.step is not None  # The trackers' files are from before that.
         return earlier is not None and earlier.ended_in_order and not rewound
 
 
-def _run_to_continue(origin: Path) -> Path | None:
+def run_to_continue(origin: Path) -> Path | None:
     """The run that a resume goes on in. `None` for a checkpoint that later work has followed."""
     if not is_checkpoint(origin):
         return origin

@@ -10,6 +10,7 @@ from trainer.config.roles import TaskDeclaration
 from trainer.errors import ConfigError
 from trainer.parallel.world import own_rank
 from trainer.runs.folder import Summary
+from trainer.runs.mirror_checks import consult_mirror
 from trainer.runs.recipes import task_section
 from trainer.runs.request import RunRequest
 from trainer.runs.train import RunResult, train
@@ -48,6 +49,7 @@ def launch(request: RunRequest, started: float, task: Task | None = None) -> Run
 
     `started` is the `time.time()` that the time limit counts from.
     """
+    request = consult_mirror(request, task)
     count = request.config.parallel.nproc or 1
     if count == 1 or own_rank():
         return train(request, started, task)

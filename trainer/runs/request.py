@@ -1,6 +1,8 @@
 """What a training command asks for: its config, and the run that it continues, if any."""
 
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,8 +13,11 @@ from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import NAMED_GROUPS, Config
 from trainer.config.yaml_files import read_values
 from trainer.errors import CheckpointError, ConfigError, TrainerError
+from trainer.mirror.contents import Contents, is_remote, split_checkpoint
+from trainer.mirror.storage import Storage
 from trainer.runs.folder import RunFolder
 from trainer.utils.files import refuse_url, user_path
+from trainer.utils.urls import is_url, refuse_credentials
 
 if TYPE_CHECKING:
     from trainer.checkpoint.format import Checkpoint
@@ -21,10 +26,13 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class RunRequest:
     config: Config
-    origin: Path | None  # The run or checkpoint to continue.
+    origin: Path | str | None  # The run or checkpoint to continue. Text is a mirror's URL.
     config_dirs: tuple[str, ...] = ()
     in_sweep: bool = False
     words: tuple[str, ...] = ()
+    # Only a launch looks at the mirror, and sets these.
+    fetch_from: str | None = None  # This may have a newer checkpoint than the run's folder.
+    run_id: str | None = None  # The mirror knows the run by this, though it has no checkpoint.
 
     @classmethod
     def read(
@@ -40,17 +48,18 @@ class RunRequest:
                 f"The experiment sets {next(iter(unused))}, which takes effect only in a sweep. "
                 "Run it with `trainer -m`, or remove that setting."
             )
-        for key, value in keys.items():
-            refuse_url(value, key)
+        refuse_url(keys["run_dir"], "run_dir")
         origin = _origin(keys["resume"], keys["run_dir"])
         config = compose(words, config_dirs, saved_config(origin) if origin else None, task)
-        refuse_url(config.init_from, "init_from")
+        refuse_credentials(config.init_from or "", "init_from")
         folders = tuple(map(str, config_dirs))
         return cls(replace(config, **keys), origin, folders, in_sweep, tuple(words))
 
 
-def saved_config(run: Path) -> dict[str, Any]:
+def saved_config(run: Path | str) -> dict[str, Any]:
     """The config in force in a run, or the one that a checkpoint was saved with."""
+    if isinstance(run, str):
+        return _config_at_url(run)
     if RunFolder(run).config.is_file():
         try:
             values = read_values(RunFolder(run).config)
@@ -61,6 +70,32 @@ def saved_config(run: Path) -> dict[str, Any]:
     from trainer.checkpoint.locate import find_checkpoint
 
     return config_of_checkpoint(find_checkpoint(run, "last"))
+
+
+def mirrored_config(storage: Storage, contents: Contents) -> dict[str, Any] | None:
+    """The config that was in force at a mirror's last upload; `None` if it cannot be read."""
+    with suppress(FileNotFoundError, ConfigError), tempfile.TemporaryDirectory() as scratch:
+        text = contents.newest_records(storage).get("config.yaml") or storage.read("config.yaml")
+        (file := Path(scratch, "config.yaml")).write_bytes(text)
+        values = read_values(file)
+        if all(isinstance(values.get(group), dict) for group in NAMED_GROUPS):
+            return values
+    return None
+
+
+def _config_at_url(url: str) -> dict[str, Any]:
+    run, step = split_checkpoint(url)
+    storage = Storage(run)
+    contents = Contents.of(storage)
+    values = mirrored_config(storage, contents) if step is None and contents.checkpoints else None
+    if values is None:
+        from trainer.checkpoint.remote import open_parts
+
+        with open_parts(url, ["run"]) as checkpoint:
+            values = config_of_checkpoint(checkpoint)
+    if contents.is_mirror:  # A mirror that has been moved or copied goes on where it is now.
+        values["checkpoint"] = {**values.get("checkpoint", {}), "mirror": escape(run)}
+    return values
 
 
 def config_of_checkpoint(checkpoint: "Checkpoint") -> dict[str, Any]:
@@ -80,7 +115,7 @@ def config_in(folder: RunFolder) -> dict[str, Any] | None:
         return None
 
 
-def _origin(resume: str | None, run_dir: str | None) -> Path | None:
+def _origin(resume: str | None, run_dir: str | None) -> Path | str | None:
     if resume == "auto":
         if not run_dir:
             raise ConfigError("resume=auto needs a folder to look in. Add run_dir=...")
@@ -89,6 +124,8 @@ def _origin(resume: str | None, run_dir: str | None) -> Path | None:
         return folder.path if saved else None
     if not resume:
         return None
+    if is_remote(resume):
+        return resume if is_url(resume) else str(user_path(resume).absolute())
     path = user_path(resume)
     if not path.is_dir():
         raise CheckpointError(

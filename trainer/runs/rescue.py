@@ -27,6 +27,8 @@ def rescue(training: Training, saver: Saver) -> None:
         log.warning("Step %d could not be saved elsewhere. %s", step, failure)
         return
     command = f"{program()} resume={shlex.quote(str(path))}"
+    if training.config.checkpoint.mirror:  # That still belongs to the folder with the history.
+        command += " checkpoint.mirror=null"
     log.info("Step %d is saved in a new folder. To go on from it:\n  %s", step, command)
 
 

@@ -18,6 +18,7 @@ from trainer.runs.caps import leaving_a_note, read_note, report_caps
 from trainer.runs.claim import ClaimedFolder
 from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.idle_settings import warn_of_idle_settings
+from trainer.runs.mirroring import Mirroring
 from trainer.runs.recipes import Recipes
 from trainer.runs.report import as_table, facts, report_end
 from trainer.runs.request import RunRequest
@@ -58,14 +59,19 @@ def train(
         ExitStack() as locks,
     ):
         claimed = world.on_main(lambda: ClaimedFolder.claim(request, locks))
+        limit, mirroring = config.train.time_limit, Mirroring(request, claimed)
+        stop_requests = StopRequests(started + seconds_in(limit) if limit else None)
         if summary := world.on_main(lambda: claimed.summary_if_complete(config)):
             log.info("The run in %s is complete, so there is nothing to do.", claimed.folder.path)
+            if config.checkpoint.mirror:  # Its last upload may have been cut short.
+                with mirroring.finishing(stop_requests):
+                    world.on_main(mirroring.start)
             return RunResult(summary)
-        with leaving_a_note(claimed.folder, config):
+        with mirroring.finishing(stop_requests), leaving_a_note(claimed.folder, config):
             training = _build_or_resume(recipes, world, claimed)
             warn_of_idle_settings(request, recipes, training)
             announce(claimed.folder)
-            result = _run_loop(recipes, training, claimed, shown, started)
+            result = _run_loop(recipes, training, claimed, shown, stop_requests, mirroring)
         report_end(result.summary, config, recipes.task, request.in_sweep)
         return result
 
@@ -89,14 +95,18 @@ def _build_or_resume(recipes: Recipes, world: World, claimed: ClaimedFolder) -> 
 
 
 def _run_loop(
-    recipes: Recipes, training: Training, claimed: ClaimedFolder, shown: Messages, started: float
+    recipes: Recipes,
+    training: Training,
+    claimed: ClaimedFolder,
+    shown: Messages,
+    stop_requests: StopRequests,
+    mirroring: Mirroring,
 ) -> RunResult:
     config, world, folder = training.config, training.world, claimed.folder
-    limit = config.train.time_limit
-    stop_requests = StopRequests(started + seconds_in(limit) if limit else None)
     saver = Saver(
         folder.checkpoints, config.checkpoint, world, training.state_dict, folder.ownership
     )
+    saver.seconds_to_upload = mirroring.seconds_needed
     write_summary = _summary_writer(training, folder)
     loggers: list[Logger] = []
 
@@ -112,6 +122,7 @@ def _run_loop(
             trackers = [tracker(start) for tracker in recipes.trackers]
             terminal = Terminal(step, total, min(total, config.train.stop_after or total))
             loggers.extend([History(folder.path), *trackers, terminal])
+        mirroring.start()
 
     with stop_signals_handled_by(stop_requests.on_signal):
         world.on_main(open_folder)

@@ -12,6 +12,7 @@ from trainer.checkpoint.weights import final_weights
 from trainer.config.changes import Changes
 from trainer.config.compose import compose
 from trainer.config.schema import Config
+from trainer.mirror.contents import is_remote, split_checkpoint
 from trainer.parallel.device import choose_device
 from trainer.runs.build import build_model
 from trainer.runs.overrides import check_overrides
@@ -67,6 +68,7 @@ class TrainedRun:
 
 
 def _name(checkpoint: Checkpoint, run: str, which: str | None) -> str:
-    if user_path(run) == checkpoint.path or which not in (None, "best", "last"):
+    is_named = split_checkpoint(run)[1] if is_remote(run) else user_path(run) == checkpoint.path
+    if is_named or which not in (None, "best", "last"):
         return "the checkpoint"
     return f"the {'best' if checkpoint.step == checkpoint.best_step else 'last'} checkpoint"

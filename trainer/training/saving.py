@@ -38,6 +38,8 @@ class Saver:
         self._seconds = seconds_in(settings.every) if isinstance(settings.every, str) else None
         self._last_save = time.monotonic()
         self._size = 0
+        # A run with a mirror replaces this, which is given a checkpoint's size in bytes.
+        self.seconds_to_upload: Callable[[int], float] = lambda size: 0.0
 
     def is_due(self, step: int) -> bool:
         if self._steps:
@@ -55,7 +57,8 @@ class Saver:
         self.store.folder, self._ownership = folder, None
 
     def seconds_needed(self) -> float:
-        return self.store.longest_write or self._size / SLOW_DISK
+        to_write = self.store.longest_write or self._size / SLOW_DISK
+        return to_write + self.seconds_to_upload(self._size)
 
     def rehearse(self) -> None:
         """Finds state that cannot be stored now, and not hours into the run."""

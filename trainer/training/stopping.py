@@ -18,6 +18,11 @@ class StopRequests:
         self._longest_gap = 0.0
         self._last_check: float | None = None
 
+    @property
+    def last_moment(self) -> float | None:
+        """The `time.time()` at which any waiting must end."""
+        return None if self._deadline is None else self._deadline - SECONDS_TO_EXIT
+
     def out_of_time(self, seconds_to_save: float) -> bool:
         """Whether going on until the next check could leave too little time to save."""
         if self._deadline is None:

@@ -14,6 +14,7 @@ from trainer.checkpoint.locate import find_weights
 from trainer.checkpoint.stored import StoredTensor, read_all
 from trainer.checkpoint.weights import final_weights
 from trainer.errors import CheckpointError
+from trainer.mirror.contents import is_remote
 from trainer.task import Task
 from trainer.utils.console import log
 from trainer.utils.formatting import first_few
@@ -37,6 +38,7 @@ def load_exactly(task: Task, model: nn.Module, weights: Mapping[str, Any], advic
 def start_from(run: str, task: Task, model: nn.Module) -> None:
     """`init_from`: takes the weights that fit, and names those that do not."""
     checkpoint = find_weights(run, None)
+    source = f"step {checkpoint.step} of {run}" if is_remote(run) else checkpoint.path
     assets = checkpoint.read("assets") if "assets" in checkpoint.parts else {}
     weights = task.inherit(model, read_all(final_weights(checkpoint)), assets)
     own = model.state_dict()
@@ -46,7 +48,7 @@ def start_from(run: str, task: Task, model: nn.Module) -> None:
     }
     if not fitting:
         raise CheckpointError(
-            f"No tensor of {checkpoint.path} fits this model, by name and shape. "
+            f"No tensor of {source} fits this model, by name and shape. "
             "Use the model settings of that run's config.yaml, or remove init_from."
         )
     advice = (
@@ -54,7 +56,7 @@ def start_from(run: str, task: Task, model: nn.Module) -> None:
         "export that run, and give the folder as task.model."
     )
     _load_and_verify(model, fitting, advice)
-    log.info("Starting from %d tensors of %s.", len(fitting), checkpoint.path)
+    log.info("Starting from %d tensors of %s.", len(fitting), source)
     fresh = [name for name in task.weights_to_save(model) if name not in fitting]
     unused = [name for name in weights if name not in own]
     for names, fate in ((fresh, "start afresh"), (unused, "of that run are not used")):

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +10,15 @@ from pathlib import Path
 import xxhash
 
 from trainer.errors import ConfigError, TrainingFailed
+from trainer.utils.urls import is_url, refuse_credentials
 
 LONGEST_NAME = 255  # The common file systems allow this many bytes.
-URL = re.compile(r"[A-Za-z][\w+.-]+://")  # One letter would be a drive on Windows.
 
 
 def refuse_url(text: str | Path | None, key: str = "") -> None:
     """As a path, s3://bucket/run would be a local folder named s3:."""
-    if isinstance(text, str) and URL.match(text):
+    if is_url(text):
+        refuse_credentials(str(text), key or "a file")
         raise ConfigError(
             f"{f'{key}=' if key else ''}{text} is a URL, and only local paths work here. Use a "
             "local or mounted path, and copy the files with the storage's own tool."

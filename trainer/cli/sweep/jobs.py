@@ -45,6 +45,8 @@ class Job:
         words = [*self.words, f"run_dir={escape(str(self.path))}"]
         if not self.origin or any(RunFolder(self.path).checkpoints.glob("step-*")):
             words.append("resume=auto")
+        if mirror := self.config.get("checkpoint", {}).get("mirror"):
+            words.append(f"checkpoint.mirror={escape(mirror)}/{self.path.name}")
         return RunRequest.read(words, self.config_dirs, in_sweep=True)
 
     def note_origin(self) -> None:
@@ -188,6 +190,7 @@ def _identity_in(job: Path) -> dict[str, Any]:
 def _identity(config: Mapping[str, Any], origin: str | None) -> dict[str, Any]:
     """The settings by which a job recognises its folder from an earlier launch of the sweep."""
     flat = flatten(json.loads(json.dumps({**config, "resume": origin}, default=str)))
+    flat.pop("checkpoint.mirror", None)  # The job has its own place below the one that is given.
     # A job that ran before a setting existed is the job that now has it at its default.
     for key, older in values_of_older_runs(config).items():
         if flat.get(key) in (older, "auto"):
