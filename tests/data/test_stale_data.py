@@ -67,7 +67,7 @@ def test_an_entry_without_a_checksum_is_not_trusted():
 def test_a_resume_on_zeroed_tokens_is_exact(task):
     trainer.run([*task, "run_dir=whole"])
     trainer.run([*task, "run_dir=run", "train.stop_after=2"])
-    (tokens,) = [*Path("cache").glob("*/codes.bin"), *Path("cache").glob("*/rows.arrow")]
+    (tokens,) = [*Path("cache").glob("*/codes.bin"), *Path("cache").glob("*/input_ids.pages")]
     DAMAGE["zeroed"](tokens)
     resume("run")
     assert_same_run(Path("run"), Path("whole"))

@@ -5,6 +5,7 @@ import json
 import tracemalloc
 
 import pytest
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -81,6 +82,7 @@ AS_PEOPLE_SAVE_IT = {
     "trailing-separator.csv": table([[*row, ""] for row in ROWS]),
     "joined.csv": table(ROWS[:2]) + table(ROWS[2:]),
     "decomposed.csv": table().replace("é", "e\u0301"),
+    "packed.csv.ZST": zstandard.compress(table().encode()),
     "packed.CSV.gz": gzip.compress(table().encode()),
     "excel.tsv": table(delimiter="\t", lineterminator="\r\n"),
     "excel-unicode.txt": table(delimiter="\t", lineterminator="\r\n").encode("utf-16"),

@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
+from trainer.data import pages
 from trainer.errors import DataError
 from trainer.utils.console import log
 from trainer.utils.files import file_checksum, refuse_url, staged_write
@@ -29,23 +30,24 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 
-def cached(key: str, prepare: Callable[[Path], None]) -> Path:
+def cached(key: str, prepare: Callable[[Path], None], check_pages: bool = False) -> Path:
     """The folder named `key`, which `prepare` fills unless an earlier call has.
 
     `key` must be a valid file name and cover everything that the content depends on. The folder
     appears only once it is complete, and other processes wait for the one that is preparing it.
-    It is checked against its checksum at each call, and prepared again if it differs.
+    It is checked against its checksum at each call, and prepared again if it differs. Files of
+    `pages` check themselves as they are read, so only their sizes count, unless `check_pages`.
     """
     folder = cache_root() / key
-    if _is_whole(folder):
+    if _is_whole(folder, check_pages):
         return folder
-    if folder.is_dir() and not _checksum_file(folder).exists() and _is_read_only(folder.parent):
+    if not check_pages and _cannot_be_checked(folder):
         log.warning("%s has no checksum, and is used unchecked as the cache is read-only.", folder)
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f"{key}.lock")):
-            if not _is_whole(folder):
+            if not _is_whole(folder, check_pages):
                 _prepare_anew(folder, prepare)
     except OSError as error:
         raise DataError(
@@ -53,6 +55,10 @@ def cached(key: str, prepare: Callable[[Path], None]) -> Path:
             "Set TRAINER_CACHE to a writable folder with free space."
         ) from None
     return folder
+
+
+def is_cached(key: str) -> bool:
+    return _is_whole(cache_root() / key)
 
 
 def _prepare_anew(folder: Path, prepare: Callable[[Path], None]) -> None:
@@ -65,15 +71,18 @@ def _prepare_anew(folder: Path, prepare: Callable[[Path], None]) -> None:
             shutil.rmtree(folder)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, check_pages: bool = False) -> bool:
     try:
+        for path in folder.glob(f"*{pages.SUFFIX}") if check_pages else ():
+            pages.PagedFile(path, folder.name).check_all()
         return folder.is_dir() and _checksum_file(folder).read_bytes() == _checksum_of(folder)
-    except OSError:
+    except (OSError, pages.DamagedPage):
         return False
 
 
-def _is_read_only(folder: Path) -> bool:
-    return not os.access(folder, os.W_OK)
+def _cannot_be_checked(folder: Path) -> bool:
+    is_read_only = not os.access(folder.parent, os.W_OK)
+    return folder.is_dir() and is_read_only and not _checksum_file(folder).exists()
 
 
 def _checksum_file(folder: Path) -> Path:
@@ -82,5 +91,10 @@ def _checksum_file(folder: Path) -> Path:
 
 def _checksum_of(folder: Path) -> bytes:
     files = filter(Path.is_file, folder.rglob("*"))
-    checksums = {path.relative_to(folder).as_posix(): file_checksum(path) for path in files}
+    checksums = {
+        path.relative_to(folder).as_posix(): (
+            path.stat().st_size if path.suffix == pages.SUFFIX else file_checksum(path)
+        )
+        for path in files
+    }
     return digest(checksums).encode()

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import xxhash
 
+from trainer.data.checksums import content_checksum
 from trainer.errors import DataError, did_you_mean
-from trainer.utils.console import log
-from trainer.utils.files import file_checksum, refuse_url
+from trainer.utils.console import log, progress
+from trainer.utils.files import refuse_url
 from trainer.utils.formatting import first_few
 
 
@@ -50,11 +51,28 @@ class SourceFiles:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._stamps = {path: _stamp(path) for path in paths}
-        self._checksum: str | None = None
+        self._checksums: dict[Path, bytes] = {}
 
     def checksum(self) -> str:
-        self._checksum = self._checksum or checksum(self._stamps)
-        return self._checksum
+        return _combined(self.checksums().values())
+
+    def checksums(self) -> dict[Path, bytes]:
+        if unknown := [path for path in self._stamps if path not in self._checksums]:
+            with progress("Taking checksums", len(unknown)) as advance:
+                for path in unknown:
+                    self._checksums[path] = _checksum_of(path)
+                    advance(1)
+        return self._checksums
+
+    def sizes(self) -> list[int]:
+        return [stamp[0] if stamp else 0 for stamp in self._stamps.values()]
+
+    def some(self, paths: Sequence[Path]) -> "SourceFiles":
+        """These of the files, as they were when `checksums` saw them all."""
+        chosen = SourceFiles([])
+        chosen._stamps = {path: self._stamps[path] for path in paths}
+        chosen._checksums = {path: self._checksums[path] for path in paths}
+        return chosen
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -69,8 +87,11 @@ class SourceFiles:
     def _refuse_edits(self) -> None:
         # The stamps show an edit that was undone, and the checksum one within a clock tick.
         edited = [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]
-        if edited or (self._checksum and checksum(self._stamps) != self._checksum):
-            names = first_few([str(path) for path in edited or self._stamps], 3)
+        edited = edited or [
+            path for path, known in self._checksums.items() if _checksum_of(path) != known
+        ]
+        if edited:
+            names = first_few([str(path) for path in edited], 3)
             raise DataError(
                 f"The data changed while it was being read: {names}. "
                 "Run the command again once the editing is done."
@@ -87,13 +108,18 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 def checksum(paths: Iterable[Path]) -> str:
     """A checksum of the files' contents in this order, whatever their names and places."""
-    total = xxhash.xxh3_128()
-    for path in paths:
-        try:
-            total.update(file_checksum(path))
-        except OSError as error:
-            raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-    return total.hexdigest()
+    return _combined(map(_checksum_of, paths))
+
+
+def _combined(checksums: Iterable[bytes]) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(checksums))
+
+
+def _checksum_of(path: Path) -> bytes:
+    try:
+        return content_checksum(path)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def _expand(entry: str, key: str) -> list[Path]:

@@ -65,6 +65,8 @@ class ColumnRequest:
     # With `documents`, a file that holds JSON or a table is read as rows whatever its extension.
     # Runs of the first release trained on such a file as raw text, and must go on doing so.
     rows_in_documents: bool = False
+    # It takes a pass over a file to find its encoding, which a second reading can do without.
+    encodings: dict[str, str] = field(default_factory=dict)
 
     def note(self, text: str, is_warning: bool = False) -> None:
         if text not in self.notes:

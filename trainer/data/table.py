@@ -1,5 +1,6 @@
 """The rows behind a setting such as task.train, whatever their format."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from trainer.data import hub
 from trainer.data.files import SourceFiles, find_files, warn_of_repeats
+from trainer.data.formats import compressed
 from trainer.data.formats.arrow import read_dataset, read_parquet
 from trainer.data.formats.delimited import looks_like_table, read_delimited
 from trainer.data.formats.documents import format_of_document, starts_as_json
@@ -30,14 +32,17 @@ FORMATS = {
     ".xlsx": "xlsx",
     ".xlsm": "xlsx",
 }
-UNREADABLE = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".zst", ".7z", ".tar"}
+UNREADABLE = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".7z", ".tar"}
 UNREADABLE |= {".tgz", ".arrow", ".feather", ".pkl", ".pickle", ".pdf", ".doc", ".docx"}
+# Among this many files, small ones share a part, since each part is a folder in the cache.
+MANY_FILES, SMALL_FILE_BYTES = 100, 1 << 20
 
 
 def format_of(path: Path) -> str:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    is_compressed = path.suffix.lower() in compressed.SUFFIXES
+    suffix = Path(path.stem if is_compressed else path.name).suffix.lower()
     kind = FORMATS.get(suffix, "text")
-    if suffix in UNREADABLE or (kind in ("parquet", "xlsx") and path.suffix.lower() == ".gz"):
+    if suffix in UNREADABLE or (kind in ("parquet", "xlsx") and is_compressed):
         raise DataError(
             f"{path}: {path.suffix} files of this kind cannot be read. Unpack it, or save it as "
             "CSV, TSV, JSON Lines, JSON, Parquet, .xlsx or plain text."
@@ -54,7 +59,7 @@ class Table:
         remote = [entry for entry in entries if hub.names_dataset(entry)]
         local = [entry for entry in entries if entry not in remote]
         self.files = find_files(local, key) if local or not remote else []
-        self._sources = SourceFiles(self.files)
+        self._sources, self._file_count = SourceFiles(self.files), len(self.files)
         warn_of_repeats([entry for entry in remote if remote.count(entry) > 1], key)
         self.formats = [format_of(path) for path in self.files]
         self.datasets: dict[str, Any] = {
@@ -67,11 +72,39 @@ class Table:
         remote = [dataset._fingerprint for dataset in self.datasets.values()]
         return [self._sources.checksum(), *self.formats, *remote]
 
+    def size(self) -> int:
+        """In bytes, as it is stored."""
+        return sum(self._sources.sizes()) + sum(each.data.nbytes for each in self.datasets.values())
+
+    def parts(self) -> list["Table"]:
+        """Tables that give these rows in turn. A file that is added or edited changes few."""
+        groups: list[list[int]] = [[]]
+        checksums, sizes = self._sources.checksums().values(), self._sources.sizes()
+        for number, (checksum, size) in enumerate(zip(checksums, sizes, strict=True)):
+            if len(self.files) <= MANY_FILES or size >= SMALL_FILE_BYTES:
+                groups += [[number], []]
+                continue
+            groups[-1].append(number)
+            # The content decides where a group ends, so that a new file shifts no other group.
+            if int.from_bytes(checksum) % SMALL_FILE_BYTES < size:
+                groups.append([])
+        local = [self._part(numbers, []) for numbers in groups if numbers]
+        return local + [self._part([], [name]) for name in self.datasets]
+
+    def _part(self, numbers: list[int], names: list[str]) -> "Table":
+        part = copy.copy(self)
+        vars(part).pop("identity", None)
+        part.files = [self.files[number] for number in numbers]
+        part.formats = [self.formats[number] for number in numbers]
+        part.datasets = {name: self.datasets[name] for name in names}
+        part._sources = self._sources.some(part.files)
+        return part
+
     def rows(self, request: ColumnRequest) -> Iterator[Row]:
         with self._sources.unchanged():
             for path, kind in zip(self.files, self.formats, strict=True):
                 rows = _read(path, kind, request)
-                yield from _not_empty(rows, str(path), request, len(self.files))
+                yield from _not_empty(rows, str(path), request, self._file_count)
         for name, dataset in self.datasets.items():
             request.note_own_names(name)
             yield from _not_empty(read_dataset(dataset, name, request), name, request, 1)

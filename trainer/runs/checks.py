@@ -6,6 +6,7 @@ from torch import nn
 from trainer.data.microbatches import Splitter
 from trainer.data.sampler import Sampler
 from trainer.errors import ConfigError
+from trainer.runs.evaluation_cost import warn_of_costly_hold_out
 from trainer.training.precision import Precision
 from trainer.training.state import Training
 from trainer.utils.console import log
@@ -24,6 +25,7 @@ def check_run(training: Training, scheduler_name: str) -> None:
     _check_evaluations(training, scheduler_name)
     _warn_of_batch_norm(training.model, training.loader.splitter, training.sampler)
     _warn_of_task_state(training)
+    warn_of_costly_hold_out(training)
     if (warmup := training.schedule.warmup_steps) > training.total_steps:
         log.warning(
             "The warm-up of %d steps is longer than the run of %d, which never reaches optim.lr.",

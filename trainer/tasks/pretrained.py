@@ -216,7 +216,7 @@ class PretrainedTask(Task):
         )
 
     def _rows_for_show(self, dataset: Any) -> RowViewer | None:
-        from trainer.tasks.hf.tokens import TokenRows
+        from trainer.tasks.hf.token_rows import TokenRows
         from trainer.tasks.hf.viewer import TokenViewer
 
         return TokenViewer(self, dataset) if isinstance(dataset, TokenRows) else None

@@ -20,7 +20,7 @@ def starts_as_json(text: str) -> bool:
 
 def format_of_document(path: Path, request: ColumnRequest) -> str:
     """Gives json, tsv (with any separator) or text, and notes rows that are read as a document."""
-    with open_text(path) as file:
+    with open_text(path, request.encodings) as file:
         head = file.read(CHARACTERS_SEARCHED)
     name, setting = request.columns[0]
     is_named = fold(name) != DEFAULT_COLUMN

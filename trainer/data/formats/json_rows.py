@@ -25,7 +25,7 @@ BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 def read_json(path: Path, request: ColumnRequest) -> Iterator[Row]:
     origin = RowSource(str(path))
-    with open_text(path) as file:
+    with open_text(path, request.encodings) as file:
         records = _JsonStream(file, origin).values()
         head = list(islice(records, 2))
         if len(head) == 1 and (inner := _rows_inside(head[0][1], request)) is not None:

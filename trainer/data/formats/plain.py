@@ -26,13 +26,15 @@ def read_plain(path: Path, request: ColumnRequest) -> Iterator[Row]:
                 yield Row(origin, number, [text], {name: text})
         return
 
-    with open_text(path) as file:
-        number, text = 1, file.read(PIECE_CHARACTERS)
+    with open_text(path, request.encodings) as file:
+        number, text, is_open = 1, file.read(PIECE_CHARACTERS), False
         while more := file.read(PIECE_CHARACTERS):
             piece, rest = cut(text)
             yield Row(origin, number, [piece], {}, continues=True, spans_lines=True)
             number, text = number + piece.count("\n"), rest + more
-        if text.strip() or number > 1:
+            # Release 0.1.0 let one long line that ends in white space run into the next file.
+            is_open = request.rows_in_documents
+        if text.strip() or number > 1 or is_open:
             yield Row(origin, number, [text], {}, spans_lines=True)
 
 

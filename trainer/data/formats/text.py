@@ -1,15 +1,15 @@
 """Reads a text file the same way whichever program saved it."""
 
 import codecs
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
+from trainer.data.formats.compressed import open_bytes, reporting_damage
 from trainer.errors import DataError
+from trainer.utils.heartbeat import beat
 
 CHUNK_BYTES = 1 << 20
 SAVE_AS_UTF8 = "Save it as UTF-8 text."
@@ -35,21 +35,23 @@ SURELY_UTF8 = re.compile(
 NON_ASCII_RUN = re.compile(rb"[\x80-\xff]+")
 
 
-def open_text(path: Path) -> TextIO:
-    """Opens a text file, gzipped or not, in its own encoding. Every line ending reads as \\n.
+def open_text(path: Path, encodings: dict[str, str] | None = None) -> TextIO:
+    """Opens a text file, packed or not, in its own encoding. Every line ending reads as \\n.
 
     The whole file is checked first, in constant memory, so that reading it cannot fail halfway.
+    `encodings` remembers what that found, for a caller who makes sure that the file is unchanged.
     """
     try:
         if path.exists() and not path.is_file():
             kind = "a folder" if path.is_dir() else "a pipe or a device"
             raise DataError(f"{path} is {kind}. Give the path of a file.")
-        encoding = _encoding(path)
-        return io.TextIOWrapper(_open_bytes(path), encoding)
+        known = {} if encodings is None else encodings
+        if str(path) not in known:
+            with reporting_damage(path):
+                known[str(path)] = _encoding(path)
+        return io.TextIOWrapper(open_bytes(path), known[str(path)])
     except FileNotFoundError:
         raise DataError(f"{path} does not exist. Check the path.") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DataError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror or error}.") from None
 
@@ -60,15 +62,10 @@ def read_text(path: Path) -> str:
         return file.read()
 
 
-def _open_bytes(path: Path) -> Any:
-    with path.open("rb") as file:
-        is_gzipped = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_gzipped else path.open("rb")
-
-
 def _chunks(path: Path) -> Iterator[bytes]:
-    with _open_bytes(path) as file:
+    with open_bytes(path) as file:
         while chunk := file.read(CHUNK_BYTES):
+            beat()
             yield chunk
 
 

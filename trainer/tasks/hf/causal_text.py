@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from trainer.data.rows import Row
 from trainer.errors import ConfigError
 from trainer.tasks.hf.edge_tokens import without_ending
 from trainer.tasks.hf.generation import PromptPreprocessor
-from trainer.tasks.hf.origins import BlockStarts
+from trainer.tasks.hf.plain_ids import plain_ids
 from trainer.tasks.hf.preprocessor import TrainingFacts
 from trainer.tasks.hf.tokens import IGNORED, TokenRow, Tokens, model_inputs, pad, report_truncation
 
@@ -23,6 +24,15 @@ class Piece(NamedTuple):
     text: str
     continues: bool
     spans_lines: bool
+
+
+class LinkedPiece(NamedTuple):
+    """A piece that knows where it stands among the others, and so can be tokenised alone."""
+
+    text: str
+    opens: bool = False
+    closes: bool = False
+    follows_end: bool = False
 
 
 @dataclass(eq=False)
@@ -96,10 +106,7 @@ class CausalPreprocessor(PromptPreprocessor):
         return prompt[:opening] + prompt[len(prompt) - room + opening :]
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        if not texts:
-            return []
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self.tokenizer(texts, **options)["input_ids"]
+        return plain_ids(self.tokenizer, texts)
 
     def _prompt_ids(self, prompts: list[str]) -> list[list[int]]:
         """Tokenised apart from the response, as they will be when the model has to write it."""
@@ -119,9 +126,10 @@ class CausalPreprocessor(PromptPreprocessor):
 
 
 class PackedText(CausalPreprocessor):
-    """Joins the documents, each closed by the end-of-text token, and cuts them into blocks."""
+    """Documents, each with one start token and one end token, to be joined and cut into blocks."""
 
     reads_documents = True
+    packs = True
     reports_unused_columns = False
     missing_column_advice = (
         " To train on responses alone, set task.prompt and task.response, or task.messages."
@@ -130,43 +138,33 @@ class PackedText(CausalPreprocessor):
     def example(self, row: Row) -> Piece:
         return Piece(self.text_at(row, 0), row.continues, row.spans_lines)
 
-    def tokenise(self, batches: Iterable[list[Piece]]) -> Iterator[Tokens]:
-        size, waiting = self.token_limit, []
-        starts = BlockStarts(self.tokenizer, size)
-        for batch in self._documents(batches):
-            for piece, ids in batch:
-                waiting += ids
-                starts.add(ids, piece.spans_lines)
-            blocks = [waiting[at : at + size] for at in range(0, len(waiting) - size + 1, size)]
-            del waiting[: len(blocks) * size]
-            if blocks:
-                yield Tokens(
-                    {"input_ids": blocks}, [False] * len(blocks), *starts.take(len(blocks))
-                )
-        if len(waiting) > 1:  # A lone token predicts nothing.
-            yield Tokens({"input_ids": [waiting]}, [False], *starts.take(1))
-
-    def _documents(self, batches: Iterable[list[Piece]]) -> Iterator[list[tuple[Piece, list[int]]]]:
-        """Each piece's tokens, with one start token and one end token for each document."""
-        end, is_open, follows_end = self.tokenizer.eos_token_id, False, False
+    def link(self, batches: Iterable[list[Piece]]) -> Iterator[list[LinkedPiece]]:
+        ends, is_open, follows_end = [self.tokenizer.eos_token], False, False
         for batch in batches:
-            ends = [self.tokenizer.eos_token]
-            texts = [text if more else without_ending(text, ends) for text, more, _ in batch]
-            parts = [list(pieces(text)) for text in texts]
+            linked = []
+            for whole, continues, _ in batch:
+                text = whole if continues else without_ending(whole, ends)
+                if is_open or text.strip():
+                    linked.append(LinkedPiece(text, not is_open, not continues, follows_end))
+                    is_open, follows_end = continues, not continues
+                else:
+                    linked.append(LinkedPiece(""))
+            yield linked
+
+    def tokenise(self, batches: Iterable[list[LinkedPiece]]) -> Iterator[Tokens]:
+        end = self.tokenizer.eos_token_id
+        for batch in batches:
+            parts = [[*pieces(piece.text)] if piece.text else [] for piece in batch]
             encoded = iter(self._ids([each for part in parts for each in part]))
-            done: list[tuple[Piece, list[int]]] = []
-            for piece, text, part in zip(batch, texts, parts, strict=True):
-                ids = [number for _ in part for number in next(encoded)]
-                if not (is_open or text.strip()):
-                    done.append((piece, []))
-                    continue
-                if not is_open:
+            rows = []
+            for piece, part in zip(batch, parts, strict=True):
+                ids = list(chain.from_iterable(islice(encoded, len(part))))
+                if piece.opens:
                     ids = self._opened(ids)
-                    if follows_end and ids[:1] == [end]:  # Some models have one token for both.
+                    if piece.follows_end and ids[:1] == [end]:  # One token may serve as both.
                         ids = ids[1:]
-                is_open, follows_end = piece.continues, not piece.continues
-                done.append((piece, ids if is_open else [*ids, end]))
-            yield done
+                rows.append([*ids, end] if piece.closes else ids)
+            yield Tokens({"input_ids": rows}, [False] * len(rows))
 
 
 class PromptResponse(CausalPreprocessor):

@@ -14,7 +14,8 @@ from trainer.data.rows import Row, fold
 from trainer.errors import ConfigError
 from trainer.tasks.hf.labels import LabelColumn
 from trainer.tasks.hf.preprocessor import Preprocessor, TrainingFacts
-from trainer.tasks.hf.tokens import TokenRow, TokenRows, Tokens, model_inputs, pad
+from trainer.tasks.hf.token_rows import TokenRows
+from trainer.tasks.hf.tokens import TokenRow, Tokens, model_inputs, pad
 from trainer.utils.console import log
 from trainer.utils.formatting import quoted
 

@@ -87,7 +87,9 @@ def _tokens(preprocessor: Preprocessor, row: Row) -> list[Any]:
     generous.token_limit = LONGEST_COMPARED
     if isinstance(generous, released.ReleasedConversations):
         generous.day = PINNED_DAY.date()
-    batches = generous.tokenise([[generous.example(row)]])
+    batches = generous.tokenise(generous.link([[generous.example(row)]]))
+    if generous.reads_documents:  # Only the released form has cut its blocks by now.
+        return [token for batch in batches for ids in batch.columns["input_ids"] for token in ids]
     return [[list(map(list, rows)) for rows in batch.columns.values()] for batch in batches]
 
 

@@ -1,45 +1,29 @@
 """Which line of which file each tokenised row comes from."""
 
-from array import array
-from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainer.data.rows import Row
 
-
-class OriginWriter:
-    """Sees the rows of a split's files, each of which becomes one example."""
-
-    def __init__(self) -> None:
-        self._names: dict[str, int] = {}
-        self._places = array("i")
-
-    def add(self, row: Row) -> None:
-        self._places.extend((self._names.setdefault(row.origin.name, len(self._names)), row.number))
-
-    def write(self, folder: Path) -> list[str]:
-        """Returns the names of the files, for `Origins`."""
-        np.save(folder / "places.npy", np.asarray(self._places).reshape(-1, 2))
-        return list(self._names)
+PLACE = np.dtype([("file", "<i4"), ("line", "<i8"), ("spans_lines", "?")])
 
 
-@dataclass
-class Origins:
-    folder: Path
+class OriginList(NamedTuple):
+    """Of a batch of rows from users' files, each of which becomes one example."""
+
     names: list[str]
+    places: np.ndarray  # Each is a `PLACE`, whose file points into the names.
 
-    @cached_property
-    def examples(self) -> np.ndarray:
-        return np.load(self.folder / "examples.npy")
-
-    def place(self, row: int) -> str:
-        file, line = np.load(self.folder / "places.npy", mmap_mode="r")[self.examples[row]]
-        below = np.load(self.folder / "lines_below.npy", mmap_mode="r")[row]
-        return f"{self.names[file]}:{line + below}"
+    @classmethod
+    def of(cls, rows: list[Row]) -> "OriginList":
+        names: dict[str, int] = {}
+        places = [
+            (names.setdefault(row.origin.name, len(names)), row.number, row.spans_lines)
+            for row in rows
+        ]
+        return cls(list(names), np.array(places, PLACE))
 
 
 class BlockStarts:

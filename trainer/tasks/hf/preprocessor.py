@@ -1,6 +1,7 @@
 """The base of the classes that turn rows of a file into tokens, and tokens into batches."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +30,7 @@ class Preprocessor(ABC):
 
     default_max_length: ClassVar[int] = 512
     reads_documents: ClassVar[bool] = False  # A plain text file is then one row, not one per line.
+    packs: ClassVar[bool] = False  # The rows of `tokenise` are then joined and cut into blocks.
     reports_unused_columns: ClassVar[bool] = False  # Each row then has all of its `cells`.
     missing_column_advice: ClassVar[str] = ""
 
@@ -38,11 +40,11 @@ class Preprocessor(ABC):
 
     @abstractmethod
     def example(self, row: Row) -> Any:
-        """The checked content of a row, for `tokenise`."""
+        """The checked content of a row, for `tokenise`. It must be possible to pickle it."""
 
     @abstractmethod
     def tokenise(self, batches: Iterable[list[Any]]) -> Iterator[Tokens]:
-        """Takes all of a split's examples, a batch at a time, so that rows may be joined."""
+        """Gives at most one `Tokens` for each batch. Batches may go to different processes."""
 
     @abstractmethod
     def collate(self, rows: list[TokenRow]) -> dict[str, Tensor]: ...
@@ -50,6 +52,10 @@ class Preprocessor(ABC):
     @abstractmethod
     def check_model(self) -> None:
         """Refuses a config or tokenizer that cannot take these rows, before any is read."""
+
+    def link(self, batches: Iterable[list[Any]]) -> Iterable[list[Any]]:
+        """Sees a file's examples in order, to tell each what `tokenise` needs of earlier ones."""
+        return batches
 
     def cache_key(self, training: TrainingFacts) -> Any:
         """What the tokens depend on besides the class, files, columns, tokenizer and length."""
@@ -65,8 +71,12 @@ class Preprocessor(ABC):
     def prepare_export(self) -> None:  # noqa: B027
         """Makes the tokenizer do alone what this class has done for it."""
 
-    def take_warnings(self) -> list[str]:
-        """What `tokenise` has had to leave out or change since the last call."""
+    def take_counts(self) -> Counter[str]:
+        """How often `tokenise` has had to leave out or change something since the last call."""
+        return Counter()
+
+    def warnings(self, counts: Counter[str]) -> list[str]:
+        """Takes the sum of the counts of a whole split."""
         return []
 
     @property

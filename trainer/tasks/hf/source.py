@@ -129,6 +129,11 @@ class ModelSource:
         return digest(tokens)
 
     @cached_property
+    def largest_id(self) -> int:
+        """Of the tokenizer, whose ids may have gaps."""
+        return max(self.tokenizer.get_vocab().values())
+
+    @cached_property
     def tokenizer_identity(self) -> str:
         """Changes whenever the tokens of some text may have."""
         tokenizer = _without_call_settings(self.tokenizer)

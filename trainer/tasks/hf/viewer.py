@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainer.data.viewer import RowViewer, ShownRow
-from trainer.tasks.hf.tokens import TokenRows
+from trainer.tasks.hf.token_rows import TokenRows
 
 
 class TokenViewer(RowViewer):
@@ -15,10 +15,10 @@ class TokenViewer(RowViewer):
         self.task = task
 
     def first(self, count: int) -> Sequence[int]:
-        if self.task.preprocessor.reads_documents:  # One document may fill thousands of blocks.
+        # One document may fill thousands of blocks, which a released run stores as its rows.
+        if self.task.preprocessor.reads_documents and not self.task.preprocessor.packs:
             return super().first(count)
-        examples = self.dataset.examples
-        return np.flatnonzero(examples <= np.unique(examples)[:count][-1]).tolist()
+        return self.dataset.first(count)
 
     def show(self, index: int) -> ShownRow:
         row = self.dataset[index]

@@ -37,6 +37,7 @@ UNPROMPTED = "replies that open a conversation, and so are context but are not t
 EMPTY = "messages from the user that are empty"
 NULLS = "tool calls whose null arguments are left out (give arguments as JSON text to keep them)"
 STOPS_EARLY = "replies with an end token inside, at which generation would stop"
+UNUSED_FIELD = "field "  # The name of one that the template leaves out follows it.
 
 
 @dataclass
@@ -214,9 +215,20 @@ class Conversations(CausalPreprocessor):
         self._counts[NULLS] += sum(call.lost_nulls for each in messages for call in each.calls)
         return len(turns)
 
-    def take_warnings(self) -> list[str]:
-        warnings = [f"{what}: {count:,}" for what, count in self._counts.items() if count]
-        if fields := list(self.writer.unused_fields):
+    def take_counts(self) -> Counter[str]:
+        counts, self._counts = self._counts, Counter()
+        counts.update(UNUSED_FIELD + name for name in self.writer.unused_fields)
+        self.writer.unused_fields.clear()
+        return counts
+
+    def warnings(self, counts: Counter[str]) -> list[str]:
+        warnings, fields = [], []
+        for what, count in counts.items():
+            if what.startswith(UNUSED_FIELD):
+                fields.append(what.removeprefix(UNUSED_FIELD))
+            elif count:
+                warnings.append(f"{what}: {count:,}")
+        if fields:
             warnings.append(f"the template leaves out these fields of messages: {listed(fields)}")
         closing = self.writer.closing
         if closing.written and not closing.is_the_templates_own:
@@ -224,8 +236,6 @@ class Conversations(CausalPreprocessor):
                 f"the template ends a reply with {closing.written!r}, which is no token of "
                 f"{self.source.name}, so {closing.stop} is trained after it"
             )
-        self._counts.clear()
-        self.writer.unused_fields.clear()
         return warnings
 
     # Prediction

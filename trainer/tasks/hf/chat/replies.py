@@ -12,6 +12,7 @@ from trainer.tasks.hf.chat.closing import find_closing
 from trainer.tasks.hf.chat.messages import Conversation, Message
 from trainer.tasks.hf.chat.template import ChatTemplate, TemplateRefusal, TemplateSource
 from trainer.tasks.hf.edge_tokens import without_ending
+from trainer.tasks.hf.plain_ids import plain_ids
 
 SHAPES_REMEMBERED = 10_000
 OTHER_TEMPLATE = "Set task.chat_template to a .jinja file, or to a model, whose template can"
@@ -128,8 +129,7 @@ class ReplyWriter:
         return prompt_ids, reply_ids
 
     def _ids(self, *texts: str) -> list[list[int]]:
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self.tokenizer(list(texts), **options)["input_ids"]
+        return plain_ids(self.tokenizer, list(texts))
 
 
 def _trained_turns(conversation: Conversation) -> list[int]:

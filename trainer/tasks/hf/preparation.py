@@ -1,0 +1,185 @@
+"""Opens a split's rows from the cache, after preparing those of its files that are not there.
+
+Each file has a shard of tokens. The split's own entry is small: it lists the shards, and has
+what depends on all of them, such as the classes and the checksum of the tokens.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.data.cache import cache_root, cached, digest, is_cached
+from trainer.data.cores import results_in_order
+from trainer.data.rows import ColumnRequest, MissingColumn, Row
+from trainer.data.table import Table
+from trainer.errors import DataError
+from trainer.tasks.hf.checking import Findings, RowChecker
+from trainer.tasks.hf.older_runs import OlderRun
+from trainer.tasks.hf.preprocessor import Preprocessor, TrainingFacts
+from trainer.tasks.hf.shards import CachedShard, facts_in
+from trainer.tasks.hf.stores import BlockStore, SequenceStore, document_streams
+from trainer.tasks.hf.token_rows import TokenRows
+from trainer.tasks.hf.tokenising import ShardSource, Tokeniser, processes_for
+from trainer.utils.console import log, progress
+
+# This is part of every cache key. Raise it whenever the same file would be prepared differently.
+PREPARATION_VERSION = 4
+NOTABLE_UNKNOWN_SHARE = 0.005
+
+
+class Preparation:
+    def __init__(
+        self,
+        table: Table,
+        header: list[str] | None,
+        preprocessor: Preprocessor,
+        training: TrainingFacts,
+        older_run: OlderRun | None,
+    ) -> None:
+        self.table, self.preprocessor = table, preprocessor
+        self.training, self.older_run = training, older_run
+        # A released fingerprint depends on batches that run across files, so they stay together.
+        self.parts = [table] if older_run else table.parts()
+        columns, documents = preprocessor.columns, preprocessor.reads_documents
+        request = ColumnRequest(columns, header, documents=documents)
+        request.rows_in_documents = older_run is None
+        request.all_cells = preprocessor.reports_unused_columns
+        self.checker = RowChecker(request, preprocessor, older_run)
+        # Blocks are cut as they are read, so their shards serve any length.
+        limit = None if preprocessor.packs else preprocessor.token_limit
+        form = [type(preprocessor).__name__, columns, preprocessor.cache_key(training)]
+        form += [preprocessor.optional_columns, older_run is not None]
+        tokenizer = [preprocessor.source.tokenizer_identity, limit]
+        self.settings = digest([PREPARATION_VERSION, header, form, tokenizer])
+
+    def rows(self) -> TokenRows:
+        key = digest([self.settings, self.table.identity, self.preprocessor.token_limit])
+        try:
+            folder = cached(f"rows-{key}", self._prepare)
+        except MissingColumn as error:
+            raise MissingColumn(f"{error}{self.preprocessor.missing_column_advice}") from None
+        facts = facts_in(folder)
+        if self.training is None:
+            self.preprocessor.adopt(facts)
+        renamed = _renaming(facts["files"], self.table.files)
+        for note in facts["notes"]:
+            log.info("%s: %s", self.table.key, renamed(note))
+        for warning in facts["warnings"]:
+            log.warning("%s: %s", self.table.key, renamed(warning))
+        targets = folder / "targets.npy"
+        store = self._store(facts.pop("shards"))
+        return TokenRows(store, facts, np.load(targets) if targets.exists() else None)
+
+    def _store(self, shard_facts: list[dict[str, Any]]) -> BlockStore | SequenceStore:
+        shards = []
+        for part, facts in zip(self.parts, shard_facts, strict=True):
+            origins = list(map(_renaming(facts["files"], part.files), facts["origins"]))
+            mend = partial(self._prepare_again, facts["key"], part)
+            shards.append(CachedShard(facts | {"origins": origins}, mend))
+        if not self.preprocessor.packs:
+            return SequenceStore(shards)
+        streams = document_streams(shards, self.preprocessor.tokenizer)
+        return BlockStore(streams, self.preprocessor.token_limit)
+
+    def _prepare(self, folder: Path) -> None:
+        with progress(f"Checking {self.table.key}", None) as advance:
+            facts, findings = self._survey(folder, advance)
+            keys = [f"tokens-{digest([self.settings, p.identity, facts])}" for p in self.parts]
+            missing = [number for number, key in enumerate(keys) if not is_cached(key)]
+            findings |= self._check([each for each in missing if each not in findings], advance)
+        for number, key in enumerate(keys):
+            if number not in findings:
+                findings[number] = _findings_in(cache_root() / key, self.parts[number])
+        in_order = [found for _, found in sorted(findings.items())]
+        warnings, notes = self.checker.conclude(self.table.key, in_order)
+        if self.training is None:
+            self.preprocessor.adopt(facts)
+
+        # Files with the same content share a shard.
+        sources = {keys[n]: ShardSource(keys[n], self.parts[n], findings[n]) for n in missing}
+        Tokeniser(self.checker).fill_cache([*sources.values()], f"Tokenising {self.table.key}")
+        facts |= self._join([facts_in(cache_root() / key) for key in keys], warnings, notes)
+        (folder / "facts.json").write_text(json.dumps(facts))
+
+    def _survey(
+        self, folder: Path, advance: Callable[[int], None]
+    ) -> tuple[dict[str, Any], dict[int, Findings]]:
+        """Most surveys read nothing. The parts that one does read are checked on the way."""
+        findings = {}
+
+        def rows() -> Iterator[Row]:
+            for number, part in enumerate(self.parts):
+                yield from self.checker.rows(part, found := Findings(), advance)
+                findings[number] = found
+
+        return self.preprocessor.survey(rows(), folder, self.training), findings
+
+    def _check(self, numbers: list[int], advance: Callable[[int], None]) -> dict[int, Findings]:
+        def check(number: int, advance: Callable[[int], None]) -> Findings:
+            return self.checker.check(self.parts[number], advance)
+
+        processes = min(len(numbers), processes_for(self.parts[number] for number in numbers))
+        with closing(results_in_order(check, numbers, advance, processes)) as findings:
+            return dict(zip(numbers, findings, strict=True))
+
+    def _join(
+        self, shards: list[dict[str, Any]], warnings: list[str], notes: list[str]
+    ) -> dict[str, Any]:
+        counts: Counter[str] = Counter()
+        for shard in shards:
+            counts.update(shard.pop("counts"))
+            del shard["found"]
+        left_out, store = self.preprocessor.warnings(counts), self._store(shards)
+        if not len(store):
+            why = f" ({'; '.join(warnings + left_out)})" if warnings or left_out else ""
+            raise DataError(
+                f"{self.table.key} holds no text{why}. Check the file and the column's name."
+            )
+        if (share := sum(s["unknown"] for s in shards) / store.tokens) > NOTABLE_UNKNOWN_SHARE:
+            notes = [*notes, f"{share:.1%} of the tokens stand for text that the tokenizer lacks"]
+        return {
+            "content": shards[0]["by_batch"] if self.older_run else store.content(),
+            "largest_id": max(shard["largest_id"] for shard in shards),
+            "source": self.table.identity,
+            "files": [str(path) for path in self.table.files],
+            "notes": notes,
+            "warnings": warnings + left_out,
+            "shards": shards,
+        }
+
+    def _prepare_again(self, key: str, part: Table, folder: Path) -> None:
+        try:
+            with progress(f"Checking {part.key} again", None) as advance:
+                found = self.checker.check(part, advance)
+            Tokeniser(self.checker).write(ShardSource(key, part, found), folder)
+        except DataError as error:
+            raise DataError(
+                f"The prepared data in {cache_root() / key} is damaged or gone, and cannot be made "
+                f"again until the files of {part.key} are as they were. {error}"
+            ) from None
+
+
+def _findings_in(folder: Path, part: Table) -> Findings:
+    facts = facts_in(folder)
+    found, renamed = Findings(**facts["found"]), _renaming(facts["files"], part.files)
+    notes, warnings = (list(map(renamed, texts)) for texts in (found.notes, found.warnings))
+    return replace(found, notes=notes, warnings=warnings)
+
+
+def _renaming(then: Sequence[str], now: Sequence[Path]) -> Callable[[str], str]:
+    """The same content may have been prepared under other names, with which texts start."""
+    names = {old: str(new) for old, new in zip(then, now, strict=True) if old != str(new)}
+
+    def renamed(text: str) -> str:
+        ends = [len(text), *(at for at, sign in enumerate(text) if sign in ",: ")] if names else []
+        end = max((end for end in ends if text[:end] in names), default=0)
+        return names[text[:end]] + text[end:] if end else text
+
+    return renamed
