@@ -30,6 +30,7 @@ from trainer.checkpoint.locate import newest_whole
 from trainer.errors import CheckpointError, FolderLost, TrainingFailed
 from trainer.utils.console import log
 from trainer.utils.files import refuse_url, sync
+from trainer.utils.heartbeat import long_job
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class CheckpointStore:
         return Encoded(part.tree, copies, part.offsets)
 
     def _write_unless_lost(self, *arguments: Any) -> None:
-        with suppress(FolderLost):
+        with suppress(FolderLost), long_job("writing a checkpoint"):
             self._write(*arguments)
 
     def _write(self, step: int, parts: dict[str, Encoded], best_step: int | None) -> None:

@@ -50,6 +50,10 @@ class TrainingFailed(RuntimeError):
     """The run diverged or could not be saved. The exit status is 1."""
 
 
+class RunHung(TrainingFailed):
+    """No process has made progress for `parallel.timeout`."""
+
+
 class FolderLost(TrainingFailed):
     """The folder of a run or a sweep is no longer at its path."""
 

@@ -20,7 +20,9 @@ run_dir=${1:?Give the folder of the run as the first argument}
 shift
 
 # resume=auto starts the run the first time, and continues it every time after that.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" trainer run_dir="$run_dir" resume=auto "$@"
+# --kill-on-bad-exit ends the other tasks when one fails, even one that is stuck.
+srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    trainer run_dir="$run_dir" resume=auto "$@"
 status=$?
 
 # SLURM requeues after a preemption by itself, but not after the warning of the time limit.

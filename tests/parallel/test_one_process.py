@@ -78,7 +78,7 @@ def test_what_contradicts_the_launcher_is_refused(tmp_path, variables, size, wor
     ("more", "place"),
     [
         ({}, RankInfo(5, 8, 1, "tcp://gpu07:1234")),
-        ({"MASTER_ADDR": "head", "SLURM_GPUS_PER_TASK": "1"}, RankInfo(5, 8, 0, "tcp://head:1234")),
+        ({"MASTER_ADDR": "head"}, RankInfo(5, 8, 1, "tcp://head:1234")),
         ({"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "2"}, RankInfo(2, 4, 2, "env://")),
         ({"SLURM_STEP_NUM_TASKS": "", "SLURM_NTASKS": "8"}, None),  # the batch script itself
         ({"SLURM_STEP_NUM_TASKS": "1"}, None),

@@ -125,6 +125,7 @@ class Parallel:
     nproc: Annotated[Count | None, OnlyWith(["ddp", "fsdp", "auto"])] = None
     find_unused: Annotated[bool, OnlyWith(["ddp", "auto"])] = False
     per_block: Annotated[bool, OnlyWith(["fsdp"])] = True
+    timeout: Annotated[Literal["auto"] | Duration | None, OlderRuns("auto")] = "auto"
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ class Config:
     optim: Annotated[Arguments, KeptKeys(["no_decay", "freeze", "layer_decay", "groups"])]
     sched: Annotated[Arguments, KeptKeys(_WARMUP), Alternatives(_WARMUP)]
     amp: Annotated[Amp, Role.READ_BY_EVAL, Role.READ_BY_PREDICT]
-    parallel: Annotated[Parallel, Role.EXECUTION, KeptKeys(["nproc", "find_unused"])]
+    parallel: Annotated[Parallel, Role.EXECUTION, KeptKeys(["nproc", "find_unused", "timeout"])]
     accum: Annotated[Accum, Role.SAME_JOB, Role.READ_BY_EVAL, KeptKeys(["padding_free"])]
     train: Annotated[Train, Alternatives(["steps", "epochs"])]
     eval: Eval

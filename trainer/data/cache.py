@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
 
 from trainer.data import pages
 from trainer.errors import DataError
 from trainer.utils.console import log
 from trainer.utils.files import file_checksum, refuse_url, staged_write
+from trainer.utils.locks import locked
 
 
 def cache_root() -> Path:
@@ -46,7 +46,7 @@ def cached(key: str, prepare: Callable[[Path], None], check_pages: bool = False)
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f"{key}.lock")):
+        with locked(folder.with_name(f"{key}.lock")):
             if not _is_whole(folder, check_pages):
                 _prepare_anew(folder, prepare)
     except OSError as error:

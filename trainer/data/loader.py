@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from trainer.data.lengths import MOST_ROWS_STORED, Lengths
 from trainer.data.microbatches import Cap, Rows, Splitter
 from trainer.data.workers import batches_of
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError, DataError, RunHung
 from trainer.task import Task
 from trainer.utils.batches import map_tensors
 from trainer.utils.seeding import derive, generator_states, seed_everything
@@ -106,7 +106,7 @@ class BatchLoader:
                 for batch in batches_of(loaded)
             )
         finally:
-            stop_workers(loaded, kill=isinstance(sys.exception(), KeyboardInterrupt))
+            stop_workers(loaded, kill=isinstance(sys.exception(), KeyboardInterrupt | RunHung))
 
     def __getitem__(self, global_batch: GlobalBatch) -> RankBatch:
         """Loads it in this process."""

@@ -17,11 +17,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from trainer.data.cache import cache_root
 from trainer.loggers.history import HISTORY, TEXTS
 from trainer.utils.files import staged_write
+from trainer.utils.locks import locked
 from trainer.utils.ownership import Ownership
 
 SECONDS_BETWEEN_UPLOADS = 2
@@ -48,7 +47,7 @@ class Upload:
         with ExitStack() as locks:
             if self.uri.startswith("sqlite:"):  # Two runs that create it at once would break it.
                 with suppress(OSError):
-                    locks.enter_context(FileLock(cache_root() / "mlflow.lock"))
+                    locks.enter_context(locked(cache_root() / "mlflow.lock"))
             self._client = mlflow.MlflowClient()
             run = self._earlier_run() or self._new_run()
         self.run_id = run.info.run_id
@@ -216,7 +215,7 @@ def main() -> None:
     if _ownership(start).is_lost():
         os._exit(1)
     # The uploader of the launch before this one may still be at work.
-    with FileLock(Path(start["folder"], ".mlflow.lock")):
+    with locked(Path(start["folder"], ".mlflow.lock")):
         is_complete = follow(start, watcher, report)
     os._exit(0 if is_complete else 1)  # Unlike sys.exit, this waits for no thread of MLflow's.
 

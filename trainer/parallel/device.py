@@ -14,7 +14,7 @@ def device_type(name: str) -> str:
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def choose_device(name: str, local_rank: int | None = None) -> torch.device:
+def choose_device(name: str, local_rank: int | None = None, gpus_per_task: int = 0) -> torch.device:
     """`local_rank` is this rank's number on its node, if it is one of several."""
     if name == "auto":
         name = device_type(name)
@@ -28,6 +28,8 @@ def choose_device(name: str, local_rank: int | None = None) -> torch.device:
     if local_rank is not None and device.index is not None:
         raise ConfigError(f"device={name} would put every process on one GPU. Use device=cuda.")
     index, count = device.index or local_rank or 0, torch.cuda.device_count()
+    if count == gpus_per_task:  # The rank sees only its own.
+        index = 0
     if index >= count:
         raise ConfigError(
             f"This run needs GPU number {index}, and torch {torch.__version__} sees {count} GPUs. "

@@ -8,6 +8,8 @@ from trainer.errors import ConfigError
 
 # Set for the processes of parallel.nproc, which meet through a file and so need no port.
 RENDEZVOUS = "TRAINER_RENDEZVOUS"
+# They also get a file in which to tell their launcher of a hang.
+HANG_REPORT = "TRAINER_HANG_REPORT"
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class RankInfo:
     local_rank: int
     rendezvous: str  # It is written as torch.distributed's init_method.
     threads: int | None = None  # Its share of the cores, unless the launcher has set one.
+    gpus_per_task: int = 0  # If the rank sees just so many GPUs, srun has bound them to it.
 
 
 def launcher_rank() -> RankInfo | None:
@@ -34,14 +37,21 @@ def _under_srun() -> RankInfo:
     host = os.environ.get("MASTER_ADDR") or first_host(os.environ.get("SLURM_STEP_NODELIST", ""))
     # Jobs that share a node must not share a port. These lie below those that Linux hands out.
     port = 20000 + (_number("SLURM_JOB_ID") * 101 + _number("SLURM_STEP_ID")) % 10000
-    sees_only_its_gpu = os.environ.get("SLURM_GPUS_PER_TASK") == "1"
     return RankInfo(
         rank=_number("SLURM_PROCID"),
         size=_number("SLURM_STEP_NUM_TASKS"),
-        local_rank=0 if sees_only_its_gpu else _number("SLURM_LOCALID"),
+        local_rank=_number("SLURM_LOCALID"),
         rendezvous=f"tcp://{host}:{_number('MASTER_PORT') or port}",
         threads=None if "OMP_NUM_THREADS" in os.environ else _number("SLURM_CPUS_PER_TASK") or 1,
+        gpus_per_task=_gpus_per_task(),
     )
+
+
+def _gpus_per_task() -> int:
+    """From --gpus-per-task=[TYPE:]N[,...]. The other ways to bind GPUs give each task one."""
+    asked = re.findall(r"(?:^|[,:=])(\d+)(?=,|$)", os.environ.get("SLURM_GPUS_PER_TASK", ""))
+    bindings = ("SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU")
+    return sum(map(int, asked)) or int(any(each in os.environ for each in bindings))
 
 
 def first_host(nodes: str) -> str:

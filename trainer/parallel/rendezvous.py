@@ -2,16 +2,25 @@
 
 import atexit
 import os
+import signal
 import time
 import uuid
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from trainer.errors import ConfigError, TrainingFailed
+from trainer.parallel.interfaces import point_gloo_at_the_network
 from trainer.parallel.launchers import RankInfo
+from trainer.utils.torch_compat import set_timeout
 
 SECONDS_TO_MEET = 1800
+SECONDS_TO_EXIT_AFTER_A_FAILURE = 60
+# A collective cannot tell a slow rank from a stuck one, so it leaves that to parallel.timeout.
+PATIENCE = timedelta(days=20)  # A store counts milliseconds in 31 bits.
+
+_last_run_failed = False
 
 
 def connect(info: RankInfo, device: torch.device) -> None:
@@ -27,9 +36,17 @@ def connect(info: RankInfo, device: torch.device) -> None:
         ) from None
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = dist.PrefixStore(_name_of_this_attempt(store, info), store)
+    point_gloo_at_the_network(store, info.rank, info.size)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=info.rank, world_size=info.size)
+    set_timeout(dist.group.WORLD, PATIENCE)
     atexit.register(_disconnect)
+
+
+def note_outcome(failed: bool) -> None:
+    """After a failure, the other ranks may be waiting in a collective as this one exits."""
+    global _last_run_failed
+    _last_run_failed = failed
 
 
 def _name_of_this_attempt(store: dist.Store, info: RankInfo) -> str:
@@ -55,7 +72,12 @@ def _name_of_this_attempt(store: dist.Store, info: RankInfo) -> str:
 
 
 def _disconnect() -> None:
-    if dist.is_initialized():
+    if _last_run_failed and hasattr(signal, "alarm"):
+        # Until this process is gone, no launcher ends the rest. So it must go, whatever blocks.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(SECONDS_TO_EXIT_AFTER_A_FAILURE)
+    # NCCL would wait for the others to finish a collective that this rank will never join.
+    if dist.is_initialized() and not (_last_run_failed and dist.get_backend() == "nccl"):
         dist.destroy_process_group()
     # A gloo thread that still frees its last message as Python shuts down aborts the process.
     time.sleep(0.1)

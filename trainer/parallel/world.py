@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,14 +13,13 @@ import torch.distributed as dist
 from trainer.config.schema import Config, Parallel
 from trainer.errors import ConfigError, TrainerError, TrainingFailed
 from trainer.parallel.device import choose_device
+from trainer.parallel.interfaces import GLOO_INTERFACE, point_gloo_at_the_network
 from trainer.parallel.launchers import RankInfo, launcher_rank
-from trainer.parallel.rendezvous import connect
+from trainer.parallel.rendezvous import PATIENCE, connect, note_outcome
+from trainer.utils.torch_compat import default_store, set_timeout
 
 T = TypeVar("T")
 PendingSum = Callable[[], float]  # A call waits for the sum, unless it has arrived.
-
-# How long to wait for a rank that prepares data or writes a checkpoint.
-PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,6 @@ class World:
     # Small values travel over gloo even on GPUs, where reading them would stall the device.
     control: Any = None
     # The checkpoint thread has a group of its own, so its calls never interleave with the loop's.
-    # It waits with PATIENCE, so it also serves before training, while data is being prepared.
     saving: Any = None
 
     @property
@@ -86,7 +83,7 @@ class World:
                 done += [work()] if is_own_turn else []
             except TrainerError as error:
                 refusal = error
-            if refusal := next(filter(None, self.gather(refusal, self.saving)), None):
+            if refusal := next(filter(None, self.gather(refusal)), None):
                 raise refusal
         return done[0]
 
@@ -129,7 +126,8 @@ def own_rank() -> RankInfo | None:
         return info
     on_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     local_rank = info.local_rank if info else on_gpu
-    return RankInfo(dist.get_rank(), dist.get_world_size(), local_rank, rendezvous="")
+    bound = info.gpus_per_task if info else 0
+    return RankInfo(dist.get_rank(), dist.get_world_size(), local_rank, "", gpus_per_task=bound)
 
 
 @contextmanager
@@ -141,10 +139,9 @@ def join(config: Config) -> Iterator[World]:
     if not info or info.size == 1:
         yield World(choose_device(config.device))
         return
-    device = choose_device(config.device, info.local_rank)
-    if not dist.is_initialized():
-        connect(info, device)
-    control, saving = (dist.new_group(backend="gloo", timeout=limit) for limit in (None, PATIENCE))
+    device = choose_device(config.device, info.local_rank, info.gpus_per_task)
+    control, saving = _connect_groups(info, device)
+    note_outcome(failed=True)
     try:
         yield World(device, info.rank, info.size, control, saving)
     except RuntimeError as error:
@@ -156,6 +153,26 @@ def join(config: Config) -> Iterator[World]:
     # After a failure the groups stay, so that it is reported before the others lose touch.
     for group in (control, saving):
         dist.destroy_process_group(group)
+    note_outcome(failed=False)
+
+
+def _connect_groups(info: RankInfo, device: torch.device) -> list[Any]:
+    try:
+        if dist.is_initialized():
+            point_gloo_at_the_network(default_store(), info.rank, info.size)
+        else:
+            connect(info, device)
+        groups = [dist.new_group(backend="gloo") for _ in range(2)]
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise TrainingFailed(
+            f"Process {info.rank} could not connect to the others over gloo. Set {GLOO_INTERFACE} "
+            f"to the network interface that links the nodes, such as eth0. gloo said: {error}"
+        ) from None
+    for group in groups:
+        set_timeout(group, PATIENCE)
+    return groups
 
 
 def _check_count(parallel: Parallel, size: int) -> None:

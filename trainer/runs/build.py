@@ -34,6 +34,7 @@ from trainer.training.progress import Progress
 from trainer.training.state import Training
 from trainer.training.weights import start_from
 from trainer.utils.console import log, progress
+from trainer.utils.heartbeat import long_job
 from trainer.utils.memory import keep_freed_memory
 from trainer.utils.seeding import derive, seed_everything
 
@@ -41,6 +42,7 @@ VALIDATION_DATA = "validation data"
 LEAST_STEPS_BETWEEN_EVALUATIONS = 50
 
 
+@long_job("preparing the data and the model")
 def build(
     recipes: Recipes,
     world: World,

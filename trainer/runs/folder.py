@@ -10,13 +10,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from trainer.errors import ConfigError, FolderLost
 from trainer.loggers.base import Record
 from trainer.loggers.history import HISTORY, TEXTS, read_history
 from trainer.utils.files import staged_write, writing_to
 from trainer.utils.formatting import json_safe
+from trainer.utils.locks import take_lock
 from trainer.utils.ownership import LOCK, Ownership
 
 OWN_NAMES = (
@@ -80,10 +81,9 @@ class RunFolder:
         Yields a folder that refuses to write once its path leads elsewhere.
         """
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = FileLock(self.path / LOCK, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            lock = take_lock(self.path / LOCK, wait=False)
         except Timeout:
             raise ConfigError(
                 f"Another process is training in {self.path}. Stop it, or choose another run_dir."

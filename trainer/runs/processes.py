@@ -20,8 +20,8 @@ import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
 
 from trainer.config.schema import Config, flatten
-from trainer.errors import ConfigError, TrainerError, TrainingFailed
-from trainer.parallel.launchers import RENDEZVOUS
+from trainer.errors import ConfigError, RunHung, TrainerError, TrainingFailed
+from trainer.parallel.launchers import HANG_REPORT, RENDEZVOUS
 from trainer.registry import REGISTRIES
 from trainer.runs.folder import RunFolder
 from trainer.runs.request import RunRequest
@@ -32,6 +32,7 @@ from trainer.utils.console import console, log, logger_set_to, messages
 from trainer.utils.signals import STOP_SIGNALS
 
 SECONDS_TO_FOLLOW_A_FAILURE = 3
+HANG = "hang"
 
 
 def train_in_processes(
@@ -58,6 +59,7 @@ def run_in_processes(
             ranks.wait(period=0.05)
         reports = [collect(mailbox, str(rank)) for rank in range(count)]
         folder = collect(mailbox, RUN_FOLDER)
+        hang = (mailbox / HANG).read_text("utf-8") if (mailbox / HANG).exists() else None
 
     # A library that crashes as a process exits does not undo a run that all have completed.
     if all(report is not None and not isinstance(report, Failure) for report in reports):
@@ -65,6 +67,10 @@ def run_in_processes(
         was_stopped = isinstance(result, RunResult) and result.signal and ranks.signal
         return replace(result, signal=ranks.signal) if was_stopped else result
     console.show_cursor()
+    if hang:
+        if folder:
+            _record_failure(folder, hang, hang)
+        raise RunHung(hang)
     if ranks.signal and ranks.statuses.get(0) == -signal.SIGTERM:
         signal.raise_signal(ranks.signal)  # It came before there was anything to save.
         raise SystemExit(128 + ranks.signal)  # The caller ignores that signal.
@@ -125,6 +131,8 @@ class _LocalRanks(SubprocessContext):
             self.signal = number
         # Always SIGTERM: a SIGINT that also reached the process directly would count as two.
         self.subprocess_handlers[0].proc.terminate()
+        for each in self.subprocess_handlers.values():  # A stopped process could not save.
+            each.proc.send_signal(signal.SIGCONT)
 
 
 def _environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
@@ -135,6 +143,7 @@ def _environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
     variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
     variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
     variables[RENDEZVOUS] = f"file://{mailbox / 'rendezvous'}"
+    variables[HANG_REPORT] = str(mailbox / HANG)
     if rank:
         variables |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     return variables

@@ -12,6 +12,7 @@ from trainer.errors import ConfigError, TrainerError, TrainingFailed
 from trainer.loggers.base import Logger, Start
 from trainer.loggers.history import History
 from trainer.loggers.terminal import Terminal
+from trainer.parallel.hangs.watchdog import Watchdog, watching
 from trainer.parallel.world import World, join
 from trainer.runs.build import build, calibrate
 from trainer.runs.caps import leaving_a_note, read_note, report_caps
@@ -32,6 +33,7 @@ from trainer.training.state import Training
 from trainer.training.stopping import StopRequests
 from trainer.utils.console import Messages, log, messages
 from trainer.utils.files import writing_to
+from trainer.utils.heartbeat import long_job
 from trainer.utils.memory import collected_rarely
 from trainer.utils.signals import stop_signals_handled_by
 
@@ -56,9 +58,11 @@ def train(
         kernel_flags(config.deterministic),
         join(config) as world,
         messages(quiet=not world.is_main) as shown,
+        watching(config.parallel.timeout, world) as watchdog,
         ExitStack() as locks,
     ):
-        claimed = world.on_main(lambda: ClaimedFolder.claim(request, locks))
+        with long_job("opening the run's folder"):
+            claimed = world.on_main(lambda: ClaimedFolder.claim(request, locks))
         limit, mirroring = config.train.time_limit, Mirroring(request, claimed)
         stop_requests = StopRequests(started + seconds_in(limit) if limit else None)
         if summary := world.on_main(lambda: claimed.summary_if_complete(config)):
@@ -71,7 +75,9 @@ def train(
             training = _build_or_resume(recipes, world, claimed)
             warn_of_idle_settings(request, recipes, training)
             announce(claimed.folder)
-            result = _run_loop(recipes, training, claimed, shown, stop_requests, mirroring)
+            result = _run_loop(
+                recipes, training, claimed, shown, stop_requests, mirroring, watchdog
+            )
         report_end(result.summary, config, recipes.task, request.in_sweep)
         return result
 
@@ -81,7 +87,8 @@ def _build_or_resume(recipes: Recipes, world: World, claimed: ClaimedFolder) -> 
     checkpoint = claimed.checkpoint
     noted = world.on_main(lambda: read_note(claimed.folder, recipes.config))
     if checkpoint:
-        training = resume(recipes, world, checkpoint, noted)
+        with long_job("loading the checkpoint"):
+            training = resume(recipes, world, checkpoint, noted)
     else:
         training = build(recipes, world, noted=noted)
     log.info("%s\n", as_table(facts(recipes, training) | {"folder": str(claimed.folder.path)}))
@@ -101,6 +108,7 @@ def _run_loop(
     shown: Messages,
     stop_requests: StopRequests,
     mirroring: Mirroring,
+    watchdog: Watchdog,
 ) -> RunResult:
     config, world, folder = training.config, training.world, claimed.folder
     saver = Saver(
@@ -110,6 +118,7 @@ def _run_loop(
     write_summary = _summary_writer(training, folder)
     loggers: list[Logger] = []
 
+    @long_job("opening the run's folder")
     def open_folder() -> None:
         """Nothing has been written until now, so a refused run has changed nothing."""
         is_in_sync = claimed.rewind_to(training.progress) and not claimed.changes(config)
@@ -129,16 +138,20 @@ def _run_loop(
         loop = Loop(training, folder.path, saver, loggers, stop_requests, write_summary)
         status = "failed"
         try:
-            status = loop.run()
+            with watchdog.following(
+                folder.path, lambda: training.progress.step, stop_requests.deadline
+            ):
+                status = loop.run()
             summary = write_summary(status)  # It comes before a tracker can keep it waiting.
         except Exception as error:
-            _record_failure(error, write_summary, saver)
+            _record_failure(watchdog.verdict or error, write_summary, saver)
             if loop.stopped_for_lost_folder:
                 rescue(training, saver)
             raise
         finally:
-            for logger in loggers:
-                logger.close(status)
+            with long_job("closing the trackers"):
+                for logger in loggers:
+                    logger.close(status)
         return RunResult(summary, loop.signal if status == "stopped" else 0)
 
 

@@ -17,6 +17,7 @@ from trainer.training.state import Training
 from trainer.training.step import StepResult, Steps
 from trainer.training.stopping import StopRequests
 from trainer.utils.console import log
+from trainer.utils.heartbeat import beat, long_job
 
 
 class Loop:
@@ -65,7 +66,8 @@ class Loop:
             self._save()
         self.saver.store.wait()
         self._check_folder()
-        self._call_back("on_end", status)
+        with long_job("calling on_end"):  # It is where a model gets exported or uploaded.
+            self._call_back("on_end", status)
         return status
 
     def _step(self, steps: Steps) -> None:
@@ -85,6 +87,7 @@ class Loop:
         elif result.weight:
             progress.skipped_in_a_row = 0
         self._call_back("on_step", result.loss)
+        beat("logging")
         self.recorder.add_step(batch, result, time.perf_counter() - started, rates["lr"])
         if progress.step % self.config.log.every == 0 or progress.step == self.total_steps:
             self.recorder.write_training_record(result.grad_norm, rates)
@@ -119,6 +122,7 @@ class Loop:
     def _evaluate(self) -> None:
         training, progress, monitor = self.training, self.progress, self.training.monitor
         assert training.evaluator and monitor
+        beat("evaluating")
         with training.ema.in_place_of_weights() if training.ema else nullcontext():
             metrics = training.evaluator(interrupted=self._sync_stop_flags)
             samples = {} if metrics is None else write_samples(training)
@@ -181,6 +185,7 @@ class Loop:
     def _save(self) -> None:
         if not self._unsaved:
             return
+        beat("saving")
         step, best = self.progress.step, self.progress.best
         self.recorder.flush()
         self.write_summary()
@@ -213,6 +218,7 @@ class Loop:
 
     def _call_back(self, hook: str, *arguments: object) -> None:
         for name, callback in self.training.callbacks.items():
+            beat(f"in callbacks.{name}.{hook}")
             with self.training.engine.using_weights(f"callbacks.{name}", in_step=False):
                 getattr(callback, hook)(self._callback_view, *arguments)
             self.training.flags.check(f"callbacks.{name}")

@@ -11,6 +11,7 @@ from trainer.errors import ConfigError
 from trainer.task import AnsweredPrompt, Task
 from trainer.training.state import Training
 from trainer.utils.formatting import visible
+from trainer.utils.heartbeat import long_job
 from trainer.utils.modes import in_eval_mode
 from trainer.utils.seeding import generators_kept
 
@@ -44,6 +45,7 @@ def write_samples(training: Training) -> dict[str, str]:
         torch.no_grad(),
         in_eval_mode(training.model),
         training.precision.autocast(),
+        long_job("writing samples"),
     ):
         rows = read_rows(loader.dataset, list(range(count)))
         samples = [training.task._answer_validation_row(training.model, row) for row in rows]

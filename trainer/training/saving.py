@@ -13,6 +13,7 @@ from trainer.checkpoint.encoding import encode
 from trainer.checkpoint.store import CheckpointStore, Peers
 from trainer.config.schema import Saving, seconds_in
 from trainer.parallel.world import World
+from trainer.utils.heartbeat import long_job
 from trainer.utils.ownership import Ownership
 from trainer.utils.torch_compat import local_shard
 
@@ -60,11 +61,13 @@ class Saver:
         to_write = self.store.longest_write or self._size / SLOW_DISK
         return to_write + self.seconds_to_upload(self._size)
 
+    @long_job("saving")
     def rehearse(self) -> None:
         """Finds state that cannot be stored now, and not hours into the run."""
         parts = [encode(state, name) for name, state in self._state().items()]
         self._size = sum(tensor.nbytes for part in parts for tensor in part.tensors.values())
 
+    @long_job("saving")
     def save(self, step: int, best_step: int | None) -> None:
         self.store.save(step, self._state(), best_step)
         self._last_save = time.monotonic()

@@ -23,6 +23,7 @@ from trainer.training.gradients import clip, gradients_of, total_norm
 from trainer.training.out_of_memory import Shortage, attempt
 from trainer.training.precision import Precision
 from trainer.training.rollback import Rollback
+from trainer.utils.heartbeat import beat
 from trainer.utils.row_dropout import RowDropout, RowMasks
 from trainer.utils.seeding import derive, seed_everything
 from trainer.utils.torch_compat import unsharded
@@ -114,6 +115,7 @@ class Stepper:
             compute = self._step if update else self._plain_gradient
             while True:
                 self._rollback.mark()
+                beat("loading a batch")
                 with while_loading():
                     batch = next(loaded, None)
                 if batch is None:
@@ -188,6 +190,7 @@ class Stepper:
         seed_everything(derive(self.loader.seed, "compute", batch.number, world.rank), world.device)
         parts: list[Tensor] = []
         for count, each in enumerate(micro_batches, start=1):
+            beat("computing a step")
             self._rows_in_pass, is_last = each.rows, count == len(micro_batches)
             with (
                 engine.accumulating(last=is_last, filler=not each.weight),

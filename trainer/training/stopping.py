@@ -14,18 +14,18 @@ class StopRequests:
         """`deadline` is the `time.time()` by which the process must have exited."""
         self.signal = 0
         self._signalled_at = 0.0
-        self._deadline = deadline
+        self.deadline = deadline
         self._longest_gap = 0.0
         self._last_check: float | None = None
 
     @property
     def last_moment(self) -> float | None:
         """The `time.time()` at which any waiting must end."""
-        return None if self._deadline is None else self._deadline - SECONDS_TO_EXIT
+        return None if self.deadline is None else self.deadline - SECONDS_TO_EXIT
 
     def out_of_time(self, seconds_to_save: float) -> bool:
         """Whether going on until the next check could leave too little time to save."""
-        if self._deadline is None:
+        if self.deadline is None:
             return False
         now = time.time()
         # Slow steps are forgotten bit by bit, since the first may include compiling.
@@ -33,7 +33,7 @@ class StopRequests:
         self._last_check = now
         # A save that is under way has to finish before the last can start.
         needed = 1.5 * self._longest_gap + 2 * seconds_to_save + SECONDS_TO_EXIT
-        return now + needed >= self._deadline
+        return now + needed >= self.deadline
 
     def on_signal(self, number: int, _: Any) -> None:
         if number == self.signal == signal.SIGINT:

@@ -5,7 +5,6 @@ Call `beat()` whenever a piece of work is done, as `progress()` bars do by thems
 """
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +14,6 @@ from dataclasses import dataclass, field
 class LongJob:
     doing: str
     thread: int = field(default_factory=threading.get_ident)
-    started: float = field(default_factory=time.monotonic)
 
 
 @dataclass

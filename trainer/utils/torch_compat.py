@@ -1,5 +1,7 @@
 """Every use of torch's private names, so that a new version of torch has one file to check."""
 
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -58,6 +60,30 @@ def is_collective(operator: Any) -> bool:
 def broadcast_from_rank_0(tensors: list[Tensor]) -> None:
     everyone = dist.distributed_c10d._get_default_group()
     dist._broadcast_coalesced(everyone, tensors, BYTES_PER_BROADCAST, 0)
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def process_groups() -> list[Any]:
+    """Those that this rank belongs to."""
+    return list(dist.distributed_c10d._world.pg_names)
+
+
+def collectives_begun() -> dict[str, int]:
+    """How many collectives this rank has entered, by a name that the group has on every rank."""
+    counts = {}
+    for group in process_groups():
+        with suppress(RuntimeError, KeyError):  # Only gloo and NCCL count.
+            ranks = dist.get_process_group_ranks(group)
+            name = f"{group.group_name} {ranks[0]} {ranks[-1]}"
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def has_exchanged_all_gradients(ddp: nn.parallel.DistributedDataParallel) -> bool:

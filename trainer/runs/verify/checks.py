@@ -19,6 +19,7 @@ from trainer.config.schema import Accum, Config, Parallel
 from trainer.data.microbatches import Rows
 from trainer.errors import ConfigError, TrainerError
 from trainer.parallel.device import device_type
+from trainer.parallel.hangs.watchdog import watching
 from trainer.parallel.world import World, join, own_rank
 from trainer.runs.processes import run_in_processes
 from trainer.runs.verify import causes
@@ -230,6 +231,7 @@ def _on_each_rank(work: Callable[[Config, World], T], config: Config, *_: Any, q
         logging_from(level),
         kernel_flags(config.deterministic),
         join(config) as world,
+        watching(config.parallel.timeout, world),
     ):
         return work(config, world)
 

@@ -1,0 +1,1 @@
+"""Notices that a run hangs, says where, and ends it. `watchdog.py` is the place to start."""
