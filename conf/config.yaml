@@ -29,6 +29,8 @@ train:
   workers: 0         # loader processes
   ema: null          # decay of a weight average, such as 0.999
   max_skipped: 10    # non-finite steps in a row before the run fails
+  skip_spikes: null  # skip a step whose loss or gradient norm is this many deviations too high
+  skip_steps: []     # steps whose rows are passed over
   randomness: auto   # per_row: dropout and augmentation do not depend on the split; or per_process
 
 eval:

@@ -30,7 +30,7 @@ DEFAULTS = [
     "train.batch_size=8",
     "train.ema=0.99",
 ]
-TIMINGS = ("ms_per_batch", "rows_per_second", "tokens_per_second")
+TIMINGS = ("ms_per_batch", "rows_per_second", "tokens_per_second", "data_wait", "peak_memory")
 
 
 def main() -> None:

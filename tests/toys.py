@@ -22,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 TOY = ["task=custom", "task.name=tests.toys.Tagging", "device=cpu", "log.to=[]"]
 # A scheduler of torch's, so that a process need not import transformers.
 QUICK = ["sched=custom", "sched.name=CosineAnnealingLR"]
-TIMINGS = ("ms_per_batch", "rows_per_second", "tokens_per_second")
+TIMINGS = ("ms_per_batch", "rows_per_second", "tokens_per_second", "data_wait", "peak_memory")
 
 
 class Rows:

@@ -66,6 +66,12 @@ class FolderLost(TrainingFailed):
         )
 
 
+def in_words(error: BaseException) -> str:
+    """Its message, or its `repr` if it is not one of these, with the notes added on its way up."""
+    text = str(error) if isinstance(error, TrainerError | TrainingFailed) else repr(error)
+    return "\n".join([text, *getattr(error, "__notes__", ())])
+
+
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that suggests the closest choice, with a leading space; empty if none is close.
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from trainer.cli.parsers import parse
-from trainer.errors import TrainerError, TrainingFailed
+from trainer.errors import TrainerError, TrainingFailed, in_words
 from trainer.utils.console import console, messages, show
 
 
@@ -36,7 +36,7 @@ def execute(argv: Sequence[str]) -> int:
         with messages(quiet=os.environ.get("RANK", "0") != "0"):
             return _dispatch(parse(argv), started)
     except (TrainerError, TrainingFailed) as error:
-        show(f"Error: {error}", "red")
+        show(f"Error: {in_words(error)}", "red")
         return 2 if isinstance(error, TrainerError) else 1
 
 

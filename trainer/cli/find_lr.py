@@ -102,11 +102,12 @@ def _range_test_config(config: Config, rates: list[float]) -> Config:
     accum, processes = config.accum, config.parallel.nproc or 1
     if processes > 1 and accum.name != "auto":  # The micro-batches stay as small as the run's.
         accum = replace(accum, name="fixed", steps=accum.steps * processes)
+    every_step = replace(config.train, skip_spikes=None, skip_steps=[])
     return replace(
         config,
         optim=config.optim | {"lr": rates[0]},
         sched={"name": "torch:ExponentialLR", "gamma": 1.0},
-        train=replace(config.train, steps=len(rates), epochs=None, ema=None),
+        train=replace(every_step, steps=len(rates), epochs=None, ema=None),
         parallel=config.parallel if config.parallel.name == "dp" else Parallel("single"),
         accum=accum,
     )

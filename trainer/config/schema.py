@@ -65,6 +65,8 @@ class Train:
     workers: Annotated[Whole, Role.EXECUTION, Role.READ_BY_EVAL]
     ema: Decay | None
     max_skipped: Annotated[Count, Role.SAME_JOB]
+    skip_spikes: Positive | None
+    skip_steps: Annotated[list[Count], OlderRuns([])]
     randomness: Annotated[Literal["auto", "per_row", "per_process"], OlderRuns("per_process")]
 
     def __post_init__(self) -> None:

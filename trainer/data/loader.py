@@ -5,9 +5,9 @@ import pickle
 import signal
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from trainer.data.faults import NameOfRow, blame_row, by_index
 from trainer.data.lengths import MOST_ROWS_STORED, Lengths
 from trainer.data.microbatches import Cap, Rows, Splitter
 from trainer.data.workers import batches_of
@@ -72,6 +73,7 @@ class BatchLoader:
     pinned: bool
     per_row: bool = False  # Each row is then read under a seed of its own.
     cap: Cap | None = None  # It may change at any time, and holds from the next batch on.
+    passed_over: frozenset[int] = frozenset()  # These batches come empty, with no row read.
 
     def __post_init__(self) -> None:
         self._draws = False
@@ -115,6 +117,8 @@ class BatchLoader:
 
     def rank_batch(self, global_batch: GlobalBatch, cap: Cap | None) -> RankBatch:
         number, rows = global_batch
+        if number in self.passed_over:
+            return RankBatch(number, [], 0, rows, 0, 0, cap)
         by_rank = self.splitter.within(cap, self.lengths).split(rows)
         seed = derive(self.seed, "load", self.split, number, self.rank)
         micro_batches = self.micro_batches(by_rank[self.rank], number, seed)
@@ -159,14 +163,32 @@ class BatchLoader:
             chosen = [torch.from_numpy(places[part]) for part in parts]
             return [[tensor.index_select(0, rows) for tensor in tensors] for rows in chosen]
         rows = iter(self._read([index for part in parts for index in part.tolist()], number, seed))
-        return [self.task.collate(list(islice(rows, len(part)))) for part in parts]
+        return [self._collate(list(islice(rows, len(part))), part, number) for part in parts]
+
+    def _collate(self, rows: list[Any], indices: Rows, number: int) -> Any:
+        def again(some: list[int]) -> Any:  # They are read again, as `collate` may change them.
+            return self.task.collate(read_rows(self.dataset, some))
+
+        try:
+            return self.task.collate(rows)
+        except Exception as error:
+            blame_row(error, "collating", indices.tolist(), again, partial(self._name, number))
+            raise
+
+    def _name(self, number: int, index: int) -> str:
+        name = f"the {self.split} row at index {index}"
+        with suppress(Exception):  # The first failure is the one to show.
+            if viewer := self.task._rows_for_show(self.dataset):
+                name += f" ({viewer.source(index)})"
+        return f"{name} for step {number}" if self.split == "train" and number > 0 else name
 
     def _read(self, indices: list[int], number: int, seed: int | None) -> list[Any]:
+        read = partial(read_rows, self.dataset, name=partial(self._name, number))
         if seed is None or not self.per_row or type(self.dataset) in (list, tuple, TensorDataset):
-            return read_rows(self.dataset, indices)
+            return read(indices)
         # Seeding each row is slow, so it starts only once the data set has been seen to draw.
         if not self._draws:
-            before, rows = generator_states(), read_rows(self.dataset, indices)
+            before, rows = generator_states(), read(indices)
             if generator_states() == before:
                 return rows
             self._draws = True
@@ -174,7 +196,7 @@ class BatchLoader:
         step, rows = number if self.split == "train" else 0, []
         for index in indices:
             seed_everything(derive(self.seed, "row", self.split, step, index))
-            rows += read_rows(self.dataset, [index])
+            rows += read([index])
         seed_everything(seed)
         return rows
 
@@ -212,10 +234,20 @@ def _is_default(method: Any, default: Any) -> bool:
     return getattr(method, "__func__", None) is default
 
 
-def read_rows(dataset: Any, indices: list[int]) -> list[Any]:
-    if indices and getattr(dataset, "__getitems__", None):
-        return list(dataset.__getitems__(indices))
-    return [dataset[index] for index in indices]
+def read_rows(dataset: Any, indices: list[int], name: NameOfRow = by_index) -> list[Any]:
+    """An exception passes through, with a note that names its row."""
+    read_all = getattr(dataset, "__getitems__", None) if indices else None
+    rows: list[Any] = []
+    try:
+        if read_all:
+            return list(read_all(indices))
+        for index in indices:
+            rows.append(dataset[index])
+    except Exception as error:
+        suspects = indices if read_all else [indices[len(rows)]]
+        blame_row(error, "reading", suspects, read_all or list, name)
+        raise
+    return rows
 
 
 def _pin(tensor: torch.Tensor) -> torch.Tensor:

@@ -33,9 +33,13 @@ class RowViewer:
         """The training rows that were made of the first `count` rows of the data."""
         return range(min(count, len(self.dataset)))
 
+    def source(self, index: int) -> str:
+        """Where a row comes from, told without reading it."""
+        return f"row {index + 1}"
+
     def show(self, index: int) -> ShownRow:
         (row,) = read_rows(self.dataset, [index])
-        source = f"row {index + 1}"
+        source = self.source(index)
         if isinstance(row, Mapping) and "input_ids" in row and hasattr(self.tokenizer, "decode"):
             return self.decoded(source, row["input_ids"], row.get("labels", row.get("label")))
         label = None

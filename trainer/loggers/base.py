@@ -2,9 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Record = dict[str, Any]  # This is one line of metrics.jsonl.
+
+
+class StepFigures(NamedTuple):
+    """The loss and the norm are `None` for a step that had nothing to compute."""
+
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    lr: float
+    updated: bool
 
 
 @dataclass(frozen=True)
@@ -25,8 +35,8 @@ class Logger:
     def check() -> None:
         """Called before anything loads, to refuse a tracker that cannot work here."""
 
-    def step(self, step: int, loss: float, lr: float) -> None:
-        """Called after every step, so it must be cheap. Without an update, `loss` is NaN."""
+    def step(self, figures: StepFigures) -> None:
+        """Called after every step, so it must be cheap."""
 
     def record(self, record: Record) -> None:
         """Called with each line of metrics.jsonl."""

@@ -1,24 +1,38 @@
-"""metrics.jsonl and texts.jsonl, from which every other tracker can be rebuilt."""
+"""metrics.jsonl and texts.jsonl, from which every tracker can be rebuilt, and steps.jsonl."""
 
 import json
+import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.loggers.base import Logger, Record
+from trainer.errors import TrainingFailed
+from trainer.loggers.base import Logger, Record, StepFigures
 from trainer.utils.files import writing_to
 from trainer.utils.formatting import json_safe
 
 HISTORY = "metrics.jsonl"
 TEXTS = "texts.jsonl"
+STEPS = "steps.jsonl"
+SECONDS_BETWEEN_WRITES = 0.1  # Quicker steps are written several at a time.
 
 
 class History(Logger):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file = (folder / HISTORY).open("ab")
+        self._steps_file = (folder / STEPS).open("ab")
+        self._unwritten: list[StepFigures] = []
+        self._next_write = 0.0
+
+    def step(self, figures: StepFigures) -> None:
+        self._unwritten.append(figures)
+        if (now := time.monotonic()) >= self._next_write:
+            self._next_write = now + SECONDS_BETWEEN_WRITES
+            self._write_steps()
 
     def record(self, record: Record) -> None:
         with writing_to(self._folder):
@@ -32,12 +46,31 @@ class History(Logger):
             os.fsync(file.fileno())
 
     def flush(self) -> None:
+        self._write_steps()
         with writing_to(self._folder):
             os.fsync(self._file.fileno())
+            os.fsync(self._steps_file.fileno())
 
     def close(self, status: str) -> None:
-        with suppress(OSError):  # If the disk is full, `record` has reported it.
-            self._file.close()
+        # If the disk is full, `record` has reported it.
+        with suppress(OSError, TrainingFailed), self._file, self._steps_file:
+            self._write_steps()
+
+    def _write_steps(self) -> None:
+        lines, self._unwritten = "".join(map(_as_line, self._unwritten)), []
+        with writing_to(self._folder):
+            self._steps_file.write(lines.encode())
+            self._steps_file.flush()
+
+
+def _as_line(figures: StepFigures) -> str:
+    """It is put together by hand, because `json.dumps` would slow a small model's steps."""
+    step, loss, norm = figures[:3]
+    if loss is None or norm is None:
+        return f'{{"step": {step}}}\n'
+    loss_text = loss if math.isfinite(loss) else "null"
+    norm_text = norm if math.isfinite(norm) else "null"
+    return f'{{"step": {step}, "loss": {loss_text}, "grad_norm": {norm_text}}}\n'
 
 
 def read_history(path: Path) -> Iterator[Record]:

@@ -1,14 +1,13 @@
 """The progress bar, or plain lines when stderr is not a terminal."""
 
 import logging
-import math
 import textwrap
 import time
 
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.table import Column
 
-from trainer.loggers.base import Logger, Record
+from trainer.loggers.base import Logger, Record, StepFigures
 from trainer.utils.console import SECONDS_BETWEEN_PLAIN_LINES, console, live_bar, log
 from trainer.utils.formatting import duration, named_values
 
@@ -32,27 +31,27 @@ class Terminal(Logger):
             self._job = self._bar.add_task("", total=total_steps, completed=step)
             self._bar.start()
 
-    def step(self, step: int, loss: float, lr: float) -> None:
-        now = time.monotonic()
+    def step(self, figures: StepFigures) -> None:
+        step, now = figures.step, time.monotonic()
         wait = SECONDS_BETWEEN_REDRAWS if self._bar else SECONDS_BETWEEN_PLAIN_LINES
         if now - self._since[1] < wait and step not in (self._started[0] + 1, self._last_step):
             return
         steps = step - self._since[0]
         pace = (now - self._started[1]) / (step - self._started[0])
-        own_loss = "no update" if math.isnan(loss) else f"loss {loss:.4f}"
-        figures = (
-            f"{own_loss}  lr {lr:.2e}  "
+        own_loss = f"loss {figures.loss:.4f}" if figures.updated else "no update"
+        line = (
+            f"{own_loss}  lr {figures.lr:.2e}  "
             f"{(now - self._since[1]) / steps * 1000:,.0f} ms/step  "
             f"{duration(pace * (self._last_step - step))} left"
         )
         self._since = (step, now)
         if self._bar:
-            self._bar.update(self._job, completed=step, description=figures, refresh=True)
+            self._bar.update(self._job, completed=step, description=line, refresh=True)
         if not self._bar or now >= self._next_line:
             self._next_line = now + SECONDS_BETWEEN_PLAIN_LINES
             # A DEBUG message goes only to train.log.
             level = logging.DEBUG if self._bar else logging.INFO
-            log.log(level, "step %d/%d  %s", step, self._total_steps, figures)
+            log.log(level, "step %d/%d  %s", step, self._total_steps, line)
 
     def record(self, record: Record) -> None:
         if "val/loss" in record:

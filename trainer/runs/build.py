@@ -29,6 +29,7 @@ from trainer.tasks.hf.kernels import settle_kernels
 from trainer.training.evaluation import Evaluator, Monitor
 from trainer.training.fitting import Fitter
 from trainer.training.gradients import accumulate_embeddings_sparsely
+from trainer.training.phases import phases_until_now
 from trainer.training.precision import Precision, check_precision
 from trainer.training.progress import Progress
 from trainer.training.state import Training
@@ -104,6 +105,7 @@ def build(
         choices=choices,
         progress=so_far,
         fitter=fitters["train"],
+        phases=phases_until_now(saved, so_far.step + 1, config, world.size, choices),
     )
     check_run(training, recipes.scheduler.entry.name)
     return training

@@ -26,6 +26,11 @@ def check_run(training: Training, scheduler_name: str) -> None:
     _warn_of_batch_norm(training.model, training.loader.splitter, training.sampler)
     _warn_of_task_state(training)
     warn_of_costly_hold_out(training)
+    if (last := max(training.config.train.skip_steps, default=0)) > training.total_steps:
+        raise ConfigError(
+            f"train.skip_steps has step {last}, but the run ends at step {training.total_steps}. "
+            "Remove it from the list."
+        )
     if (warmup := training.schedule.warmup_steps) > training.total_steps:
         log.warning(
             "The warm-up of %d steps is longer than the run of %d, which never reaches optim.lr.",

@@ -16,7 +16,7 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.config.changes import Changes
 from trainer.config.schema import Config
 from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint
-from trainer.loggers.history import TEXTS, rewind_history, rewind_texts
+from trainer.loggers.history import STEPS, TEXTS, rewind_history, rewind_texts
 from trainer.runs.folder import RunFolder, Summary, new_run_path
 from trainer.runs.request import RunRequest, config_in
 from trainer.runs.restore import Restored, restore
@@ -110,6 +110,7 @@ class ClaimedFolder:
         rewound = rewind_history(folder.history, progress.step, evaluated)
         rewound |= rewind_texts(folder.path / TEXTS, progress.step, evaluated)
         rewound |= self.restored.step is not None  # The trackers' files are from before that.
+        rewind_history(folder.path / STEPS, progress.step, evaluated=True)
         return earlier is not None and earlier.ended_in_order and not rewound
 
 
@@ -129,8 +130,9 @@ def _fork(checkpoint: Checkpoint, folder: RunFolder) -> None:
     parent = checkpoint.path.resolve().parent
     if (history := RunFolder(parent.parent).history).is_file() and parent.name == "checkpoints":
         shutil.copyfile(history, folder.history)
-        if (texts := history.with_name(TEXTS)).is_file():
-            shutil.copyfile(texts, folder.path / TEXTS)
+        for name in (STEPS, TEXTS):
+            if (beside := history.with_name(name)).is_file():
+                shutil.copyfile(beside, folder.path / name)
     folder.checkpoints.mkdir(exist_ok=True)
     checkpoint.copy_to(folder.checkpoints)
     if (best := checkpoint.best_step) is not None and best != checkpoint.step:

@@ -14,17 +14,20 @@ from filelock import Timeout
 
 from trainer.errors import ConfigError, FolderLost
 from trainer.loggers.base import Record
-from trainer.loggers.history import HISTORY, TEXTS, read_history
+from trainer.loggers.history import HISTORY, STEPS, TEXTS, read_history
 from trainer.utils.files import staged_write, writing_to
 from trainer.utils.formatting import json_safe
 from trainer.utils.locks import take_lock
 from trainer.utils.ownership import LOCK, Ownership
 
+PHASES = "phases.json"
 OWN_NAMES = (
     "config.yaml",
     "summary.json",
     HISTORY,
+    STEPS,
     TEXTS,
+    PHASES,
     "train.log",
     "tensorboard",
     "checkpoints",

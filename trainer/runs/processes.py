@@ -182,9 +182,9 @@ def _first_failure(
     else:
         rank = min(failed, key=lambda rank: reports[rank].time)
         error = reports[rank].rebuilt()
-        described = details = str(error)
+        described = details = reports[rank].described
         if not isinstance(error, TrainerError | TrainingFailed):
-            described, details = reports[rank].described, reports[rank].traceback
+            details = reports[rank].traceback
             error.__cause__ = _RemoteTraceback(f"process {rank} failed here:\n{details}")
     if folder:
         _record_failure(folder, described, details)

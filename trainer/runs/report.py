@@ -93,6 +93,8 @@ def report_end(summary: Summary, config: Config, task: Task | None, in_sweep: bo
         "stopped": f"Stopped at step {summary.step:,} of {summary.total_steps:,}",
     }[summary.status]
     skipped = f", with {summary.skipped} skipped as non-finite" if summary.skipped else ""
+    if spikes := summary.metrics.get("skipped_spikes"):
+        skipped += f"{' and' if skipped else ', with'} {counted(spikes, 'spike')} skipped"
     results = {key: v for key, v in summary.metrics.items() if key.startswith(("train/", "val/"))}
     lines = {"results": named_values(results)} if results else {}
     if best := summary.best:

@@ -59,6 +59,9 @@ def resume(
         _forget_best(training.progress, training.total_steps)
     if changes.touch("callbacks."):
         training.progress.stop_requested = False
+    if changes.touch("train.batch_size", "task.mix"):  # The loss has another level and spread.
+        training.progress.recent.forget()
+    _check_skipped_steps(training.progress.step, changes)
     _check_something_is_left(training, changes)
     warn_of_surprises(recipes, training, checkpoint, saved)
     return training
@@ -128,6 +131,15 @@ def _check_length(training: Training, old_total: int, changes: Changes) -> None:
         raise ConfigError(
             f"The run is at step {progress.step} of {old_total}, which is past the new length. "
             "Give a longer one, or resume an earlier checkpoint."
+        )
+
+
+def _check_skipped_steps(step: int, changes: Changes) -> None:
+    old, new = changes.get("train.skip_steps", ((), ()))
+    if taken := [each for each in new if each <= step and each not in old]:
+        raise ConfigError(
+            f"train.skip_steps has step {taken[0]}, but this checkpoint is of step {step}, and has "
+            f"learnt from it. Resume a checkpoint before step {taken[0]}, or start again."
         )
 
 

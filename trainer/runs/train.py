@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainer.config.schema import seconds_in
 from trainer.config.yaml_files import as_yaml
-from trainer.errors import ConfigError, TrainerError, TrainingFailed
+from trainer.errors import ConfigError, TrainerError, TrainingFailed, in_words
 from trainer.loggers.base import Logger, Start
 from trainer.loggers.history import History
 from trainer.loggers.terminal import Terminal
@@ -20,6 +20,7 @@ from trainer.runs.claim import ClaimedFolder
 from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.idle_settings import warn_of_idle_settings
 from trainer.runs.mirroring import Mirroring
+from trainer.runs.phases import write_phases
 from trainer.runs.recipes import Recipes
 from trainer.runs.report import as_table, facts, report_end
 from trainer.runs.request import RunRequest
@@ -124,6 +125,7 @@ def _run_loop(
         is_in_sync = claimed.rewind_to(training.progress) and not claimed.changes(config)
         write_summary()
         folder.write("config.yaml", as_yaml(config.saved()))
+        write_phases(folder, training.phases)
         shown.copy_to(folder.path / "train.log", until=folder.is_lost)
         step, total = training.progress.step, training.total_steps
         start = Start(folder.path, config.saved(), step, is_in_sync)
@@ -187,9 +189,9 @@ def _summary_writer(training: Training, folder: RunFolder) -> Callable[..., Summ
 
 def _record_failure(error: Exception, write_summary: Callable[..., Summary], saver: Saver) -> None:
     explained = isinstance(error, TrainerError | TrainingFailed)
-    log.debug("%s", error if explained else traceback.format_exc())
+    log.debug("%s", in_words(error) if explained else traceback.format_exc())
     with suppress(TrainingFailed, OSError):  # The first failure is the one to show.
-        write_summary("failed", str(error) if explained else repr(error))
+        write_summary("failed", in_words(error))
     try:
         saver.store.wait()
     except TrainingFailed as failure:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.errors import in_words
 from trainer.utils.files import staged_write
 
 JOB = "job"
@@ -35,7 +36,8 @@ class Failure:
         pickled = b""
         with suppress(Exception):
             pickled = pickle.dumps(error)
-        return cls(time.time(), "".join(traceback.format_exception(error)), repr(error), pickled)
+        details = "".join(traceback.format_exception(error))
+        return cls(time.time(), details, in_words(error), pickled)
 
     def rebuilt(self) -> BaseException:
         with suppress(Exception):

@@ -80,7 +80,7 @@ class CharLM(Task):
         from trainer.tasks.characters.text import Blocks
         from trainer.tasks.characters.viewer import BlockViewer
 
-        is_own = isinstance(dataset, Blocks)
+        is_own = isinstance(dataset, Blocks) and dataset.starts_with(self._corpus.text.codes)
         return BlockViewer(dataset, self._corpus, self.vocabulary) if is_own else None
 
     # Training

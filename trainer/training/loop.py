@@ -13,6 +13,7 @@ from trainer.training.out_of_memory import RanOutOfMemory, Shortage, attempt
 from trainer.training.records import Recorder
 from trainer.training.samples import write_samples
 from trainer.training.saving import Saver, weights_are_finite
+from trainer.training.spikes import Spike
 from trainer.training.state import Training
 from trainer.training.step import StepResult, Steps
 from trainer.training.stopping import StopRequests
@@ -82,19 +83,33 @@ class Loop:
         progress.step += 1
         progress.rows_seen += batch.rows
         self._unsaved = True
+        self.recorder.report_step(result, rates["lr"])
+        if result.spike:
+            self._count_spike(result.spike)
         if result.skipped:
             self._count_skip(result)
         elif result.weight:
             progress.skipped_in_a_row = 0
+        elif progress.step in self.training.loader.passed_over:
+            log.info("Step %d was passed over, as train.skip_steps asks.", progress.step)
         self._call_back("on_step", result.loss)
         beat("logging")
-        self.recorder.add_step(batch, result, time.perf_counter() - started, rates["lr"])
+        seconds = time.perf_counter() - started
+        self.recorder.add_step(batch, result, seconds, self.training.stepper.seconds_loading)
         if progress.step % self.config.log.every == 0 or progress.step == self.total_steps:
             self.recorder.write_training_record(result.grad_norm, rates)
         self.saver.store.raise_if_failed()
-        if not self._rehearsed and result.weight and not result.skipped:
+        if not self._rehearsed and result.updates:
             self._rehearsed = True
             self.saver.rehearse()
+
+    def _count_spike(self, spike: Spike) -> None:
+        progress = self.progress
+        progress.spikes += 1
+        progress.skipped_spikes += spike.is_skipped
+        progress.last_spike = progress.step
+        verb = "was skipped as" if spike.is_skipped else "is"
+        log.warning("Step %d %s a spike: %s.", progress.step, verb, spike)
 
     def _count_skip(self, result: StepResult) -> None:
         progress, step = self.progress, self.progress.step

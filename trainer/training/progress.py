@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from trainer.data.microbatches import Cap
 from trainer.errors import ConfigError
+from trainer.training.spikes import RecentSteps
 
 
 def loggable(values: Mapping[str, Any]) -> dict[str, float]:
@@ -26,6 +27,8 @@ class RecordWindow:
     rows: int = 0
     tokens: int = 0
     padded_tokens: int = 0
+    seconds_loading: float = 0.0
+    largest: dict[str, float] = field(default_factory=dict)  # These go by their keys in a record.
     logged: dict[str, float] = field(default_factory=dict)  # What callbacks have logged.
 
 
@@ -36,6 +39,10 @@ class Progress:
     seconds: float = 0.0
     skipped: int = 0
     skipped_in_a_row: int = 0
+    spikes: int = 0
+    skipped_spikes: int = 0
+    last_spike: int = 0  # Its step.
+    recent: RecentSteps = field(default_factory=RecentSteps)
     evaluated_step: int = 0
     evaluations_without_gain: int = 0
     stop_requested: bool = False  # A callback has asked to stop.
@@ -62,4 +69,5 @@ class Progress:
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> Self:
-        return cls(**{**state, "window": RecordWindow(**state["window"])})
+        window, recent = RecordWindow(**state["window"]), RecentSteps(**state.get("recent", {}))
+        return cls(**{**state, "window": window, "recent": recent})

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from trainer.data.loader import RankBatch
-from trainer.loggers.base import Logger, Record
+from trainer.loggers.base import Logger, Record, StepFigures
+from trainer.parallel.device import peak_memory
 from trainer.parallel.engine import Engine
 from trainer.training.precision import Precision
 from trainer.training.progress import Progress, RecordWindow, loggable
@@ -21,19 +22,32 @@ class Recorder:
     precision: Precision
     rows_per_epoch: int
 
-    def add_step(self, batch: RankBatch, result: StepResult, seconds: float, lr: float) -> None:
+    def report_step(self, result: StepResult, lr: float) -> None:
+        """It comes before anything that could fail the run for this step."""
+        loss, norm = (result.loss, result.grad_norm) if result.weight else (None, None)
+        figures = StepFigures(self.progress.step, loss, norm, lr, result.updates)
+        for logger in self.loggers:
+            logger.step(figures)
+
+    def add_step(
+        self, batch: RankBatch, result: StepResult, seconds: float, seconds_loading: float
+    ) -> None:
         window = self.progress.window
+        window.seconds_loading += seconds_loading
         window.steps += 1
         window.seconds += seconds
         window.rows += batch.rows
         window.tokens += batch.tokens
         window.padded_tokens += batch.padded_tokens
-        if not result.skipped:
+        if result.updates:
             window.weight += result.weight
             window.weighted_loss += result.weight * result.loss
-        loss = result.loss if result.weight and not result.skipped else math.nan
-        for logger in self.loggers:
-            logger.step(self.progress.step, loss, lr)
+        if result.weight:
+            largest = window.largest
+            if largest.get("loss_max", -math.inf) < result.loss < math.inf:
+                largest["loss_max"], largest["loss_max_step"] = result.loss, self.progress.step
+            if largest.get("grad_norm_max", -math.inf) < result.grad_norm < math.inf:
+                largest["grad_norm_max"] = result.grad_norm
 
     def write_training_record(self, grad_norm: float, rates: Mapping[str, float]) -> None:
         """Sums up the steps since the last one. The norm and the rates are the latest step's."""
@@ -57,6 +71,8 @@ class Recorder:
             record["loss_scale"] = scaler.get_scale()
         if progress.skipped:
             record["skipped"] = progress.skipped
+        for key, value in self._diagnostics().items():
+            record.setdefault(key, value)  # A task's own metric of that name stays the task's.
         self._write(record | self._cap_of("train") | window.logged)
         progress.window = RecordWindow()
 
@@ -78,6 +94,19 @@ class Recorder:
     def flush(self) -> None:
         for logger in self.loggers:
             logger.flush()
+
+    def _diagnostics(self) -> dict[str, float]:
+        progress, window, world = self.progress, self.progress.window, self.engine.world
+        own = [window.seconds_loading / window.seconds, peak_memory(world.device)]
+        data_wait, memory = world.max(own)
+        values = {**window.largest, "data_wait": data_wait}
+        if memory:
+            values["peak_memory"] = int(memory)
+        if progress.spikes:
+            values |= {"spikes": progress.spikes, "last_spike": progress.last_spike}
+        if progress.skipped_spikes:
+            values["skipped_spikes"] = progress.skipped_spikes
+        return values
 
     def _cap_of(self, split: str) -> dict[str, float]:
         if not (cap := self.progress.caps().get(split)):

@@ -19,8 +19,10 @@ from trainer.training.ema import WeightAverage
 from trainer.training.evaluation import Evaluator, Monitor
 from trainer.training.fitting import Fitter
 from trainer.training.flags import ModelFlags
+from trainer.training.phases import Phase
 from trainer.training.precision import Precision
 from trainer.training.progress import Progress
+from trainer.training.spikes import SpikeWatch
 from trainer.training.step import Choices, Stepper
 from trainer.training.weights import load_exactly
 
@@ -45,6 +47,7 @@ class Training:
     choices: Choices
     progress: Progress
     fitter: Fitter
+    phases: list[Phase]
 
     def __post_init__(self) -> None:
         train, engine = self.config.train, self.engine
@@ -58,7 +61,9 @@ class Training:
         self.optimizer_state = NamedOptimizerState(self.model, self.optimizer)
         self.flags = ModelFlags(self.model)
         parts = self.loader, self.precision, self.optimizer, self.schedule, self.ema
-        self.stepper = Stepper(engine, *parts, train.clip_norm, self.choices, self.fitter)
+        spikes = SpikeWatch(self.progress.recent, train.skip_spikes, self.world)
+        self.stepper = Stepper(engine, *parts, train.clip_norm, self.choices, self.fitter, spikes)
+        self.loader.passed_over = frozenset(train.skip_steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that a checkpoint holds, by part."""
@@ -68,6 +73,7 @@ class Training:
             "monitor": self.monitored,
         }
         run["computed_order"] = self.sampler.computed
+        run["phases"] = [asdict(each) for each in self.phases]
         return {
             "run": run | {"choices": asdict(self.choices), "threads": torch.get_num_threads()},
             "assets": self.task.assets(),

@@ -1,9 +1,10 @@
 """One step: the gradient of a whole global batch, however it is split, and then one update."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from trainer.training.gradients import clip, gradients_of, total_norm
 from trainer.training.out_of_memory import Shortage, attempt
 from trainer.training.precision import Precision
 from trainer.training.rollback import Rollback
+from trainer.training.spikes import Spike, SpikeWatch
 from trainer.utils.heartbeat import beat
 from trainer.utils.row_dropout import RowDropout, RowMasks
 from trainer.utils.seeding import derive, seed_everything
@@ -40,9 +42,16 @@ class StepResult:
     loss: float = 0.0
     penalty: float = 0.0
     grad_norm: float = 0.0
+    spike: Spike | None = None
+
+    @property
+    def updates(self) -> bool:
+        is_skipped_spike = self.spike is not None and self.spike.is_skipped
+        return bool(self.weight) and not is_skipped_spike and not self.skipped
 
     @property
     def skipped(self) -> bool:
+        """Whether something is not finite."""
         return not math.isfinite(self.loss + self.penalty + self.grad_norm)
 
     @property
@@ -87,6 +96,8 @@ class Stepper:
     clip_norm: float | None
     choices: Choices
     fitter: Fitter
+    spikes: SpikeWatch
+    before_step: Callable[[RankBatch], None] | None = None  # It sees each batch once it is loaded.
 
     def __post_init__(self) -> None:
         self._row_dropout = RowDropout(self.engine.model) if self.choices.per_row else None
@@ -98,6 +109,7 @@ class Stepper:
         # If memory runs out, these say how far the step had come.
         self._rows_in_pass: Rows | None = None
         self._is_updating = False
+        self.seconds_loading = 0.0  # The latest step waited this long for its rows.
 
     @contextmanager
     def steps(
@@ -116,10 +128,14 @@ class Stepper:
             while True:
                 self._rollback.mark()
                 beat("loading a batch")
+                started = time.perf_counter()
                 with while_loading():
                     batch = next(loaded, None)
                 if batch is None:
                     return
+                self.seconds_loading = time.perf_counter() - started
+                if self.before_step:
+                    self.before_step(batch)
                 while isinstance(result := attempt(partial(compute, batch)), Shortage):
                     self._prepare_to_redo(batch.number, result)
                     with while_loading():
@@ -141,21 +157,23 @@ class Stepper:
         self._rollback.mark()
 
     def _step(self, batch: RankBatch) -> StepResult:
-        result = self._clipped_gradient(batch)
-        if result.skipped:
-            # The schedule stands still, and running statistics forget the batch too.
-            self._rollback.restore_statistics()
-            return result
-        if result.weight:
+        result = self.clipped_gradient(batch)
+        is_judged = result.weight and math.isfinite(result.loss)
+        if is_judged and (spike := self.spikes.judge(batch.number, result.loss, result.grad_norm)):
+            result = replace(result, spike=spike)
+        if result.updates:
             self._update(batch, result)
-        self.schedule.advance()
+        elif result.weight:
+            self._rollback.restore_statistics()  # Running statistics forget the batch too.
+        if not result.skipped:
+            self.schedule.advance()
         return result
 
     def _plain_gradient(self, batch: RankBatch) -> StepResult:
         weight, mean_loss = self._accumulate(batch, scaled=False)
         return StepResult(weight, mean_loss())
 
-    def _clipped_gradient(self, batch: RankBatch) -> StepResult:
+    def clipped_gradient(self, batch: RankBatch) -> StepResult:
         weight, mean_loss = self._accumulate(batch)
         if not weight:
             return StepResult()
@@ -194,7 +212,7 @@ class Stepper:
             self._rows_in_pass, is_last = each.rows, count == len(micro_batches)
             with (
                 engine.accumulating(last=is_last, filler=not each.weight),
-                self._randomness_of(each, batch.number),
+                self.randomness_of(each, batch.number),
             ):
                 with self.precision.autocast():
                     loss = _scalar(engine.loss(each.batch), "loss")
@@ -209,7 +227,7 @@ class Stepper:
         self._rows_in_pass = None
         return total_weight(), mean_loss
 
-    def _randomness_of(self, micro_batch: MicroBatch, step: int) -> AbstractContextManager[Any]:
+    def randomness_of(self, micro_batch: MicroBatch, step: int) -> AbstractContextManager[Any]:
         if self._row_dropout is None:
             return nullcontext()
         seed = derive(self.loader.seed, "dropout", step)
@@ -230,7 +248,7 @@ class Stepper:
             known = [result]  # The first call asks for the gradient that is there already.
 
             def closure() -> Any:
-                found = known.pop() if known else self._clipped_gradient(batch)
+                found = known.pop() if known else self.clipped_gradient(batch)
                 return torch.tensor(found.loss + found.penalty, dtype=torch.float64)
 
             self.optimizer.step(closure)

@@ -80,6 +80,10 @@ class Blocks:
     def __len__(self) -> int:
         return -(-(len(self._codes) - 1) // self._context)
 
+    def starts_with(self, codes: NDArray[Any]) -> bool:
+        """Whether its first row is the very start of these, as that of the training rows is."""
+        return bool(np.may_share_memory(self._codes[:1], codes[:1]))
+
     def __getitem__(self, index: int) -> NDArray[np.int64]:
         if not 0 <= index < len(self):
             raise IndexError(index)

@@ -17,11 +17,10 @@ class BlockViewer(RowViewer):
 
     def show(self, index: int) -> ShownRow:
         text = "".join(self.vocabulary[each] for each in self.dataset[index] if each != UNKNOWN)
-        place = self._place(index * self.corpus.context)
-        return ShownRow(place, [(text[:1], False), (text[1:], True)], [text[1:]])
+        return ShownRow(self.source(index), [(text[:1], False), (text[1:], True)], [text[1:]])
 
-    def _place(self, position: int) -> str:
-        text = self.corpus.text
+    def source(self, index: int) -> str:
+        text, position = self.corpus.text, index * self.corpus.context
         line = np.count_nonzero(text.codes[:position] == text.alphabet.find("\n"))
         name = "Python's reference manual"
         for name, lines in self._lines_in_files.items():  # noqa: B007

@@ -20,11 +20,13 @@ class TokenViewer(RowViewer):
             return super().first(count)
         return self.dataset.first(count)
 
+    def source(self, index: int) -> str:
+        return str(self.dataset.place(index))
+
     def show(self, index: int) -> ShownRow:
         row = self.dataset[index]
         batch = self.task.collate([row])
         apart = np.ndim(row.get("labels")) == 1
-        place = self.dataset.place(index)
-        shown = self.decoded(place, batch["input_ids"][0], batch["labels"][0], apart)
+        shown = self.decoded(self.source(index), batch["input_ids"][0], batch["labels"][0], apart)
         classes = self.dataset.facts.get("classes")
         return shown._replace(label=classes[shown.label]) if classes else shown
