@@ -75,6 +75,15 @@ def _dispatch(given: Namespace, started: float) -> int:
             from trainer.cli.verify import verify
 
             return verify(request, given.json)
+        case "replay":
+            from trainer.cli.replay import print_replay
+
+            return print_replay(given.run, given.step, given.overrides, given.rows, given.json)
+        case "profile":
+            request = _read_request(given)
+            from trainer.cli.profile import print_profile
+
+            print_profile(request, given.steps, given.trace)
         case "compare":
             from trainer.cli.compare.command import compare
 

@@ -71,7 +71,7 @@ def _all_candidates(earlier: list[str], word: str) -> Iterator[str]:
         return
     if command == "list":
         yield from ("optim", "sched", "task")
-    needs_run = command in ("eval", "predict", "export") and len(earlier) == 1
+    needs_run = command in ("eval", "predict", "export", "replay") and len(earlier) == 1
     if command in _TAKE_NO_SETTINGS or needs_run:
         return  # The shell goes on to complete file names.
     if not earlier:

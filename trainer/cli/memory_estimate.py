@@ -22,12 +22,12 @@ def measure_memory(training: Training) -> dict[str, int | None]:
     }
 
 
-def in_units(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
+def in_units(size: float, unit: str = "B") -> str:
+    for prefix in ("", "k", "M", "G", "T"):
         if size < 999.5:
-            return f"{size:.3g} {unit}"
+            return f"{size:.3g} {prefix}{unit}"
         size /= 1000
-    return f"{size:.3g} TB"
+    return f"{size:.3g} P{unit}"
 
 
 def _optimizer_state(training: Training) -> int | None:

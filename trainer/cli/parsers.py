@@ -105,6 +105,13 @@ def parse(argv: Sequence[str]) -> Namespace:
             parser.error("give either --rows N or --step S")
         given.rows = coerce(3 if given.rows is None else given.rows, Count, "--rows")
         given.step = coerce(given.step, Count | None, "--step")
+    if name == "replay":
+        given.step = coerce(given.step, Count, "--step")
+        given.rows = coerce(given.rows, Count, "--rows")
+    if name == "profile":
+        given.steps = coerce(given.steps, Count, "--steps")
+        if given.trace and given.trace.is_dir():
+            parser.error(f"--trace {given.trace} is a folder. Name a file, such as trace.json")
     if name == "predict":
         if (given.prompt is None) == (given.input is None):
             parser.error("give either --prompt TEXT or --input FILE")
@@ -183,6 +190,23 @@ def _verify(parser: CommandParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def _replay(parser: CommandParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    parser.add_overrides("device=cpu or task.train=MOVED_FILE", config_dir=False)
+    parser.add_argument("--step", type=float, required=True, metavar="S", help="the step to show")
+    about = "print the N rows with the highest loss (default 10)"
+    parser.add_argument("--rows", type=float, default=10, metavar="N", help=about)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with all rows")
+
+
+def _profile(parser: CommandParser) -> None:
+    parser.add_overrides("those of the run that you mean to train")
+    about = "how many steps to time (default 10)"
+    parser.add_argument("--steps", type=float, default=10, metavar="N", help=about)
+    about = "write a trace of two steps, in Chrome's JSON format"
+    parser.add_argument("--trace", type=_output_path, metavar="FILE", help=about)
+
+
 def _rates_to_try(parser: CommandParser, given: Namespace) -> list[float]:
     low = coerce(given.min_lr, Positive, "--min-lr")
     high = coerce(given.max_lr, Positive, "--max-lr")
@@ -254,6 +278,8 @@ COMMANDS: dict[str, tuple[str, Callable[[CommandParser], None]]] = {
     "show": ("print training rows as the model gets them", _show),
     "find-lr": ("try a range of learning rates, and suggest one", _find_lr),
     "verify": ("test that splitting, resuming and reloading keep the result", _verify),
+    "profile": ("show where a step's time and memory go", _profile),
+    "replay": ("take a run's step again, and show which rows and layers made it", _replay),
     "compare": ("rank runs, with the settings that differ", _compare),
     "eval": ("print a run's metrics as JSON", _eval),
     "predict": ("predict or generate with a run's model", _predict),

@@ -1,14 +1,12 @@
 """`trainer verify`: tries the promise on this config and machine, and prints what it found."""
 
 import json
-import signal
 from dataclasses import asdict
-from typing import Any
 
 from trainer.runs.request import RunRequest
 from trainer.runs.verify.checks import CheckResult, run_checks
 from trainer.utils.console import log, print_result
-from trainer.utils.signals import stop_signals_handled_by
+from trainer.utils.signals import leaving_on_stop_signals
 
 
 def verify(request: RunRequest, as_json: bool) -> int:
@@ -20,7 +18,7 @@ def verify(request: RunRequest, as_json: bool) -> int:
         log.info("verify writes no run, so %s stays as it is.", config.run_dir)
     if names := [f"callbacks.{name}" for name, node in config.callbacks.items() if node]:
         log.info("The resume check calls on_start and on_step of %s.", ", ".join(names))
-    with stop_signals_handled_by(_leave):
+    with leaving_on_stop_signals():
         results = run_checks(config)
 
     if as_json:
@@ -38,8 +36,3 @@ def _verdict(result: CheckResult) -> str:
     if result.ok:
         return f"ok       {difference or 'identical'}"
     return f"FAILED   {'. '.join(filter(None, [difference, result.cause]))}"
-
-
-def _leave(number: int, _: Any) -> None:
-    """Leaves by an exception, so that the scratch folder is removed."""
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

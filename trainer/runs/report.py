@@ -130,6 +130,8 @@ def _next_commands(summary: Summary, config: Config, task: Task | None) -> list[
         if task and type(task).predict_text is not Task.predict_text:
             commands.append(f"{trainer} predict {folder} --prompt 'Some text'")
         commands.append(f"{trainer} export {folder} exported")
+    if (spike := summary.metrics.get("last_spike")) and not config.task.get(GIVEN_AS_OBJECT):
+        commands.append(f"{trainer} replay {folder} --step {spike:.0f}")
     if "tensorboard" in config.log.to:
         beside = Path(sys.executable).with_name("tensorboard")
         viewer = (

@@ -1,6 +1,7 @@
 """The training loop: step, record, evaluate, save, and know when to end."""
 
 import math
+import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -109,7 +110,11 @@ class Loop:
         progress.skipped_spikes += spike.is_skipped
         progress.last_spike = progress.step
         verb = "was skipped as" if spike.is_skipped else "is"
-        log.warning("Step %d %s a spike: %s.", progress.step, verb, spike)
+        log.warning("Step %d %s a spike: %s. %s", progress.step, verb, spike, self._replay_hint())
+
+    def _replay_hint(self) -> str:
+        folder = shlex.quote(str(self.folder))
+        return f"To see why: trainer replay {folder} --step {self.progress.step}"
 
     def _count_skip(self, result: StepResult) -> None:
         progress, step = self.progress, self.progress.step
@@ -124,7 +129,8 @@ class Loop:
             raise TrainingFailed(
                 f"The {what} was not finite in {progress.skipped_in_a_row} steps in a row, up to "
                 f"step {step}. Lower optim.lr, lengthen the warm-up, use bf16 or fp32 rather than "
-                "fp16, or look for NaN in the data. No bad weights were saved."
+                "fp16, or look for NaN in the data. No bad weights were saved. "
+                f"{self._replay_hint()}"
             )
 
     def _evaluation_is_due(self) -> bool:

@@ -1,8 +1,10 @@
-"""Puts a model in eval mode for a while."""
+"""Puts a model in eval mode, or sets its compiled code aside, for a while."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -16,3 +18,8 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
         model.train()
         for module, training in modes.items():
             module.training = training
+
+
+def running_eagerly(compiled: bool) -> AbstractContextManager[Any]:
+    """Hooks and dispatch modes cannot see into compiled code. The compiler is slow to import."""
+    return torch.compiler.set_stance("force_eager") if compiled else nullcontext()

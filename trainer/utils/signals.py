@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 STOP_SIGNALS = [
@@ -31,3 +31,12 @@ def stop_signals_handled_by(handler: Handler) -> Iterator[None]:
     finally:
         for number, old in earlier.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+def leaving_on_stop_signals() -> AbstractContextManager[None]:
+    """Leaves by an exception, so that a scratch folder is removed."""
+
+    def leave(number: int, _: Any) -> None:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    return stop_signals_handled_by(leave)

@@ -156,3 +156,16 @@ def has_scaled_a_loss(scaler: torch.amp.GradScaler) -> bool:
 def mark_as_stepped(optimizer: Any) -> None:
     """Stops schedulers from warning that they step before the optimizer has."""
     optimizer._opt_called = True
+
+
+def when_backward_ends(call: Any) -> None:
+    """From a hook in a backward pass: calls it before those that DDP and FSDP queue later."""
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
+def fused_attention_pass(operator: Any) -> str | None:
+    """The pass, if this is one of the kernels behind `scaled_dot_product_attention`."""
+    name = operator.name()
+    if not name.startswith("aten::_scaled_dot_product_") or "math" in name:
+        return None
+    return "backward" if "backward" in name else "forward"

@@ -8,9 +8,8 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from trainer.cli.compare.ranking import Ranking, SeedGroup
+from trainer.cli.tables import TextColumns, aligned
 from trainer.utils.formatting import counted, duration, shown
-
-TextColumns = dict[str, list[str]]
 
 
 def as_text(ranking: Ranking, width: int) -> str:
@@ -23,9 +22,9 @@ def as_text(ranking: Ranking, width: int) -> str:
     if is_sweep and (settings or len(groups) == 1):
         names = {}
 
-    lines = _aligned(ranks | settings | results | names)
+    lines = aligned(ranks | settings | results | names)
     if max(map(cell_len, lines)) > width:
-        header, *rows = _aligned(ranks | results)
+        header, *rows = aligned(ranks | results)
         lines, indent = [header], len(ranks["#"][-1]) + 2
         for n, row in enumerate(rows):
             words = [f"{key}={cells[n]}" for key, cells in settings.items() if cells[n] != "-"]
@@ -120,15 +119,6 @@ def _winner(ranking: Ranking) -> str | None:
         _, run = (min if ranking.mode == "min" else max)(scored, key=lambda pair: pair[0])
         return shown(str(run.folder.path))
     return None
-
-
-def _aligned(columns: TextColumns) -> list[str]:
-    cells = [[shown(name), *values] for name, values in columns.items()]
-    widths = [max(map(cell_len, column)) for column in cells]
-    return [
-        "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
-        for row in zip(*cells, strict=True)
-    ]
 
 
 def _wrapped(text: str, width: int, first: int, rest: int) -> list[str]:

@@ -1,0 +1,1 @@
+"""`trainer profile`: where a step's time and memory go."""

@@ -1,0 +1,1 @@
+"""`trainer replay`: takes a step of a run again, and looks into it."""
