@@ -74,6 +74,8 @@ def at_a_tiny_size(words):
     """The same command with a tiny model, a hundredth of the steps and two values per sweep."""
     if words[0] in ("eval", "predict", "export", "compare", "list"):
         return words
+    if words[0] == "replay":
+        return [*words, "--step=2"]
     resumes = any(word.startswith("resume=") and word != "resume=auto" for word in words)
     lengths = [word for word in words if word.startswith(("train.steps=", "train.epochs="))]
     words = [word for word in words if word not in lengths]
