@@ -31,7 +31,15 @@ from trainer.utils.console import log
 from trainer.utils.formatting import counted
 
 PROCESSES_ON_ANY_CPU = 4
-_IDLE = ("run_dir", "resume", "log.", "checkpoint.", "eval.samples", "train.max_skipped")
+_IDLE = (
+    "run_dir",
+    "resume",
+    "log.",
+    "checkpoint.",
+    "eval.samples",
+    "eval.patience",
+    "train.max_skipped",
+)
 
 
 @dataclass(frozen=True)
@@ -125,7 +133,7 @@ def _config_for(phase: Phase, words: Sequence[str], last: int, run: Path, scratc
     return replace(
         config,
         train=replace(config.train, stop_after=last, max_skipped=last + 1),
-        eval=replace(config.eval, samples=0),
+        eval=replace(config.eval, samples=0, patience=None),
         checkpoint=Saving(every=None, keep=1),
         log=Log(config.log.every, to=[]),
         callbacks=_redirected(config.callbacks, run.resolve(), scratch),
