@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from trainer.cli.tables import aligned
@@ -117,7 +118,7 @@ def _row_table(rows: list[InspectedRow]) -> str:
     if any(each.weight not in (0, 1) for each in rows):
         table["weight"] = [f"{each.weight:g}" for each in rows]
     if any(each.source != f"row {each.row + 1}" for each in rows):
-        table["source"] = [each.source for each in rows]
+        table["source"] = [each.source.removeprefix(f"{Path.cwd()}/") for each in rows]
     if any(each.label is not None for each in rows):
         table["label"] = [_short(str(each.label)) for each in rows]
     # The prompts of a chat often begin alike, so the part that is trained says more.

@@ -1,6 +1,7 @@
 """Takes real steps: some to warm up, some by the clock, and a few each to count and to trace."""
 
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +26,7 @@ from trainer.runs.profile.flops import FlopCounter
 from trainer.runs.profile.result import Operator, Profile
 from trainer.runs.recipes import Recipes
 from trainer.runs.report import facts
+from trainer.training.kernel_flags import kernel_flags
 from trainer.training.state import Training
 from trainer.training.step import Steps
 from trainer.utils.console import progress
@@ -49,7 +51,7 @@ def profile(config: Config, steps: int, trace: Path | None) -> Profile:
 
 def _measure(config: Config, count: int, trace: Path | None, _announce: object = None) -> Profile:
     recipes = Recipes.read(config)
-    with join(config) as joined:
+    with kernel_flags(config.deterministic), join(config) as joined:
         clock = Clock(joined.device)
         training = build(recipes, TimedWorld(**vars(joined), clock=clock))
         calibrate(training)
@@ -68,8 +70,9 @@ def _measure(config: Config, count: int, trace: Path | None, _announce: object =
         # Each rank may have had another share of the work, and the slowest sets the pace.
         of_ranks = joined.gather(seconds)
         flops, recomputed = joined.sum([counter.model, counter.recomputed])
+        described = facts(recipes, training)
         found = Profile(
-            facts={key: facts(recipes, training)[key] for key in ("device", "task", "batch")},
+            facts={key: described[key] for key in ("device", "task", "batch")},
             steps=count,
             seconds={part: sum(own[part] for own in of_ranks) / joined.size for part in PARTS},
             rows=timed.rows / count,
@@ -159,6 +162,7 @@ def _memory(training: Training) -> dict[str, float]:
 
 
 def _trace(training: Training, steps: Steps, file: Path | None) -> list[Operator]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce its start and its end.
     on_gpu = training.world.device.type == "cuda"
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler:

@@ -137,7 +137,7 @@ def _loss_and_norm(
     with engine.accumulating(last=True, filler=False), training.stepper.randomness_of(alone, step):
         with training.precision.autocast():
             loss = engine.loss(alone.batch).float().sum()
-        loss.backward()
+        training.precision.backward(loss, scaled=False)
     gradients = gradients_of(list(training.model.parameters()))
     return loss.item(), total_norm(gradients).item() if gradients else 0.0
 

@@ -20,6 +20,7 @@ from trainer.runs.build import VALIDATION_DATA, build, calibrate
 from trainer.runs.recipes import Recipes
 from trainer.runs.replay.inspection import Inspection, inspect_step
 from trainer.runs.resume import resume
+from trainer.training.kernel_flags import kernel_flags
 from trainer.training.loop import Loop
 from trainer.training.phases import Phase
 from trainer.training.saving import Saver
@@ -66,7 +67,11 @@ class LegResult(Logger):
 
 def run_leg(leg: Leg, _announce: object = None) -> LegResult:
     """Runs on every rank."""
-    with _using_threads(leg.threads), join(leg.config) as world:
+    with (
+        _using_threads(leg.threads),
+        kernel_flags(leg.config.deterministic),
+        join(leg.config) as world,
+    ):
         with logging_from(WARNING):
             training = _build(leg, world)
         assert leg.config.train.stop_after
