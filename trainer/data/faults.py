@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
+from trainer.errors import RunHung
 from trainer.utils.formatting import first_few
 
 NameOfRow = Callable[[int], str]
@@ -17,7 +18,7 @@ def blame_row(
     error: Exception, doing: str, rows: list[int], work: Callable[[list[int]], Any], name: NameOfRow
 ) -> None:
     """`work(rows)` has raised `error`. It is tried on fewer rows, to see which one it takes."""
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError | RunHung) and len(rows) > 1:  # Another try would do harm.
         return
 
     def fails(some: list[int]) -> bool:

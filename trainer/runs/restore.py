@@ -10,7 +10,7 @@ from trainer.checkpoint.format import Checkpoint, folder_name, list_checkpoints,
 from trainer.checkpoint.remote import download, faults_of, warn_of_damage
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint, TrainerError
-from trainer.loggers.history import HISTORY, TEXTS
+from trainer.loggers.history import HISTORY, STEPS, TEXTS
 from trainer.mirror.contents import (
     LINEAGE,
     RECORDS,
@@ -100,7 +100,7 @@ def _stage(
         raise DamagedCheckpoint(Path(source.name), f"{RECORDS} cannot be read")
     best: int | None = download(storage, source, staging / "checkpoints")["best_step"]
     for name, content in records.items():
-        if not is_fork or name in (HISTORY, TEXTS):
+        if not is_fork or name in (HISTORY, STEPS, TEXTS):
             (staging / name).write_bytes(content)
     return best
 

@@ -17,6 +17,7 @@ from trainer.config.schema import Config
 from trainer.data.loader import RankBatch
 from trainer.errors import TrainingFailed
 from trainer.parallel.device import peak_memory
+from trainer.parallel.hangs.watchdog import watching
 from trainer.parallel.world import join, own_rank
 from trainer.runs.build import build, calibrate
 from trainer.runs.processes import run_in_processes
@@ -51,7 +52,11 @@ def profile(config: Config, steps: int, trace: Path | None) -> Profile:
 
 def _measure(config: Config, count: int, trace: Path | None, _announce: object = None) -> Profile:
     recipes = Recipes.read(config)
-    with kernel_flags(config.deterministic), join(config) as joined:
+    with (
+        kernel_flags(config.deterministic),
+        join(config) as joined,
+        watching(config.parallel.timeout, joined),
+    ):
         clock = Clock(joined.device)
         training = build(recipes, TimedWorld(**vars(joined), clock=clock))
         calibrate(training)

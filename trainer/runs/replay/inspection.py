@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from trainer.data.loader import MicroBatch, RankBatch
 from trainer.data.viewer import RowViewer
-from trainer.errors import in_words
+from trainer.errors import RunHung, in_words
 from trainer.parallel.engine import Engine
 from trainer.training.gradients import gradients_of, total_norm
 from trainer.training.snapshot import leaving_no_trace
@@ -120,6 +120,8 @@ def _inspect_rows(training: Training, batch: RankBatch) -> list[InspectedRow]:
                 if alone.weight:
                     loss, norm = _loss_and_norm(training, engine, alone, batch.number)
                     row = replace(row, loss=loss, grad_norm=norm, weight=alone.weight)
+            except RunHung:
+                raise
             except Exception as error:
                 row = replace(row, error=in_words(error))
             rows.append(replace(row, label=shown.label))

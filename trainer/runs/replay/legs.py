@@ -15,6 +15,7 @@ from trainer.data.loader import RankBatch
 from trainer.data.microbatches import Cap
 from trainer.errors import DataError, TrainerError
 from trainer.loggers.base import Logger, Record, StepFigures
+from trainer.parallel.hangs.watchdog import watching
 from trainer.parallel.world import World, join
 from trainer.runs.build import VALIDATION_DATA, build, calibrate
 from trainer.runs.recipes import Recipes
@@ -71,6 +72,7 @@ def run_leg(leg: Leg, _announce: object = None) -> LegResult:
         _using_threads(leg.threads),
         kernel_flags(leg.config.deterministic),
         join(leg.config) as world,
+        watching(leg.config.parallel.timeout, world),
     ):
         with logging_from(WARNING):
             training = _build(leg, world)
