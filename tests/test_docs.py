@@ -57,6 +57,8 @@ def workplace(tmp_path_factory):
             write_csv(folder / place / f"{name}.csv", rows)
             write_csv(folder / place / f"{name}.tsv", rows, delimiter="\t")
             write_jsonl(folder / place / f"{name}.jsonl", pairs)
+    (folder / "litbank").mkdir()
+    write_jsonl(folder / "litbank/train-1.jsonl", rows)
     write_jsonl(folder / "chats.jsonl", sums(20))
     alpaca = [{"instruction": "count", "input": "one", "output": "two"}] * 10
     write_jsonl(folder / "alpaca.json", alpaca)
@@ -84,7 +86,7 @@ def at_a_tiny_size(words):
     if resumes:
         return [*words, *["train.steps=6"] * len(lengths)]
     words += [] if words[0] == "find-lr" else ["train.steps=3"]
-    if "experiment=few_rows" in words:
+    if {"experiment=few_rows", "experiment=pretrain_small", "experiment=my_mix"} & set(words):
         return [*words, "task.max_length=32"]
     if "experiment=shakespeare_fast" in words:
         words += ["sched.num_warmup_steps=1", "sched.num_decay_steps=1"]

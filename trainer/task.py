@@ -176,6 +176,10 @@ class Task(ABC):
         """Writes greedily from the row's prompt. Tasks that override it take `eval.samples`."""
         raise NotImplementedError
 
+    def _mixes_sources(self) -> bool:
+        """Whether its rows come from the sources of `task.mix`."""
+        return False
+
     def _tie_as_in_checkpoint(self, model: Any, weights: Mapping[str, Any]) -> None:  # noqa: B027
         """Lets a model that was built after `restore` share only what the trained one shared."""
 

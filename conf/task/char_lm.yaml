@@ -4,6 +4,7 @@ task:
   train: null            # a text file, folder or glob; null takes Python's reference manual
   val: null
   val_fraction: null     # without val, the end of the text validates: 0.1 unless set
+  mix: null              # in place of train: {NAME: {train, weight, ...}} for each source
   context: 64            # characters per row
   layers: 3
   heads: 4

@@ -25,6 +25,9 @@ def test_a_name_keeps_its_parameters(name):
     if old is None:
         assert new is None
         return
+    # A parameter that was required may have become optional.
+    required = {name for name, _, default in old if default is None}
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     assert [each for each in old if each not in new] == []
     in_order = [each for each in old if each[1] in BY_POSITION]
     assert new[: len(in_order)] == in_order

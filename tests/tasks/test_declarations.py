@@ -8,18 +8,26 @@ import pytest
 
 from trainer.config.roles import Role, TaskDeclaration
 
-FILES = {Role.PATH: "train val", Role.LABELLED_DATA: "train val val_fraction"}
+FILES = {Role.PATH: "train val", Role.LABELLED_DATA: "train val val_fraction", Role.SOURCES: "mix"}
 PRETRAINED = FILES | {
     Role.PATH: "model train val",
     Role.BASE_MODEL: "model revision",
-    Role.PICKS_DEFAULTS: "lora",
+    Role.PICKS_DEFAULTS: "from_scratch lora",
+    Role.FIXED: "from_scratch config",
+    Role.DEFINES_MODEL: "from_scratch config",
     Role.TRAINING_ONLY: "lora_dropout gradient_checkpointing",
 }
 LABELLED = {Role.NAME: "columns text label", Role.LABELLED_DATA: "train val val_fraction label"}
 CHAT = {
+    Role.PER_SOURCE: "separator as_chat",
     Role.NAME: "columns text prompt response messages tools system",
     Role.PATH: "model train val chat_template",
     Role.TRAINING_ONLY: "lora_dropout gradient_checkpointing as_chat chat_template",
+}
+PAIRS = {
+    Role.NAME: "columns prompt response source_lang target_lang",
+    Role.PER_SOURCE: "prefix",
+    Role.ALL_SOURCES: "source_lang target_lang",
 }
 CHARACTERS = {
     Role.DEFINES_MODEL: "context layers heads width positions adaptive_span span_ramp",
@@ -28,7 +36,7 @@ CHARACTERS = {
 DECLARED = {
     "classify": PRETRAINED | LABELLED,
     "causal_lm": PRETRAINED | CHAT,
-    "seq2seq": PRETRAINED | {Role.NAME: "columns prompt response source_lang target_lang"},
+    "seq2seq": PRETRAINED | PAIRS,
     "char_lm": FILES | {Role.TRAINING_ONLY: "dropout span_penalty"} | CHARACTERS,
     "supervised": {Role.DEFINES_MODEL: "model", Role.HOLDS_OUT: "val_fraction"},
 }

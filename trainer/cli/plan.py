@@ -23,6 +23,7 @@ from trainer.runs.build import build
 from trainer.runs.folder import RunFolder
 from trainer.runs.idle_settings import warn_of_idle_settings
 from trainer.runs.loaders import has_computed_order
+from trainer.runs.mixture import sources_of
 from trainer.runs.recipes import Recipes, read_optimizer, read_scheduler
 from trainer.runs.report import as_table, facts, groups_of, layout
 from trainer.runs.request import RunRequest
@@ -155,6 +156,7 @@ def _values(
         "warmup_steps": training.schedule.warmup_steps,
         "eval_every": training.eval_every if training.evaluator else None,
         "rows": training.rows,
+        **({"mix": sources} if (sources := sources_of(training)) else {}),
         "batch_size": training.sampler.batch_size,
         "processes": training.loader.splitter.ranks,
         "parameters": sum(each.numel() for each in training.model.parameters()),

@@ -69,8 +69,8 @@ def _warn_if_changed(task: Task, checkpoint: Checkpoint) -> None:
 def _rows_of_step(
     step: int, dataset: Sequence[object], config: Config, checkpoint: Checkpoint | None
 ) -> list[int]:
-    sampler = make_sampler(dataset, config, checkpoint.read("run") if checkpoint else None)
     reached = Progress.restored(checkpoint.read("progress")) if checkpoint else Progress()
+    sampler = make_sampler(dataset, config, checkpoint.read("run") if checkpoint else None, reached)
     if step > (total := total_steps_of(config, sampler, reached)):
         raise ConfigError(f"--step {step} is past the run's last step, {total}.")
     if checkpoint and step <= reached.step:

@@ -217,15 +217,16 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDecl
     given = {each.key for each in overrides}
     alternatives: dict[str, Any] = {}
     # A validation file replaces the held-out part that an earlier layer asked for.
-    replaces_hold_out = "task.val" in names and "task.val" in given
-    if replaces_hold_out and "task.val_fraction" not in given and "val_fraction" in values["task"]:
-        values["task"]["val_fraction"] = None
+    earlier = flatten(values).keys() - given if "task.val" in names else set()
+    for key in given:
+        if task.outside_mix(key) == "task.val" and f"{key}_fraction" in earlier:
+            assign(values, f"{key}_fraction", None)
     # A node goes before its keys, since a new _target_ replaces what the node held.
     for each in sorted(overrides, key=lambda each: each.key.removesuffix("._target_").count(".")):
         section, _, key = each.key.partition(".")
         if each.sign == "~":
             remove(values, each.key)
-        elif each.key in names:
+        elif task.outside_mix(each.key) in names:
             assign(values, each.key, each.name(several=section == "task"))
         elif key in marked_with(Alternatives).get(section, ()):
             alternatives.setdefault(section, {})[key] = each.value()

@@ -19,6 +19,9 @@ from trainer.errors import ConfigError
 
 def resolve(values: dict[str, Any], task: TaskDeclaration) -> dict[str, Any]:
     register_resolvers(task)
+    section = values.get("task")
+    if isinstance(section, dict) and section.get("train") == "???" and task.sources_in(section):
+        values = values | {"task": section | {"train": None}}
     try:
         config = OmegaConf.create(values)
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -42,9 +45,8 @@ def resolve(values: dict[str, Any], task: TaskDeclaration) -> dict[str, Any]:
 
     resolved |= {key: _absolute(resolved.get(key)) for key in keys_with(Role.PATH)}
     if isinstance(section := resolved.get("task"), dict):
-        section |= {
-            key: _absolute(section[key]) for key in task.having(Role.PATH) if key in section
-        }
+        for node in (section, *task.sources_in(section)):
+            node |= {key: _absolute(node[key]) for key in task.having(Role.PATH) if key in node}
     return dict(resolved)
 
 

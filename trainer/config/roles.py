@@ -27,6 +27,11 @@ class Role(Flag):
     PATH = auto()  # It is text, and is saved as an absolute path. A resume compares the content.
     PICKS_DEFAULTS = auto()  # If it is set, ${per_task:...} prefers the entry of its name.
 
+    # Which of a task's settings a source of a mixture may have, besides its files and the names.
+    SOURCES = auto()  # It holds the sources. Each key of one has the roles of the task's own key.
+    PER_SOURCE = auto()  # It says how rows are read, though it is no name.
+    ALL_SOURCES = auto()  # It is a name, but applies to the tokenizer, which the sources share.
+
     # What a change means to a resume.
     LAUNCH_ONLY = auto()  # It says where one launch ends, so it is neither inherited nor a change.
     EXECUTION = auto()  # It says how the run is carried out, and not what it computes.
@@ -120,6 +125,23 @@ class TaskDeclaration:
 
     def having(self, role: Role) -> list[str]:
         return [name for name, roles in self.roles.items() if roles & role]
+
+    def source_keys(self) -> list[str]:
+        shared = self.having(Role.ALL_SOURCES)
+        return [name for name in self.having(Role.NAME | Role.PER_SOURCE) if name not in shared]
+
+    def outside_mix(self, key: str) -> str:
+        """task.KEY for task.mix.NAME.KEY, and any other key as it is."""
+        match key.split("."):
+            case ["task", mix, _, own] if mix in self.having(Role.SOURCES):
+                return f"task.{own}"
+        return key
+
+    def sources_in(self, section: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The settings of each source, in a config's `task` section that is not checked yet."""
+        mixes = [section.get(name) for name in self.having(Role.SOURCES)]
+        nodes = [node for mix in mixes if isinstance(mix, dict) for node in mix.values()]
+        return [node for node in nodes if isinstance(node, dict)]
 
     def default_keys(self, settings: Mapping[str, Any]) -> list[str]:
         """The entries of a ${per_task:...} that suit these settings, the most specific first."""

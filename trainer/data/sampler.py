@@ -33,6 +33,17 @@ class Sampler:
     def steps_per_epoch(self) -> int:
         return math.ceil(self.rows / self.batch_size)
 
+    @property
+    def rows_per_step(self) -> int:
+        return min(self.batch_size, self.rows)
+
+    def source_positions(self, position: int) -> dict[str, int]:
+        """In a mixture, how many of the first `position` rows each source gives."""
+        return {}
+
+    def source_epochs(self, position: int) -> dict[str, float]:
+        return {}
+
     def batches(self, position: int) -> Iterator[Rows]:
         """The global batches that follow the first `position` rows, without end."""
         while True:

@@ -64,12 +64,14 @@ def build(
     )
     if train is None:
         raise DataError('The task has no training data: its dataset("train") gave None.')
-    sampler = make_sampler(train.dataset, config, saved)
-    total_steps = total_steps_of(config, sampler, reached or Progress())
+    so_far = reached or Progress()
+    sampler = make_sampler(train.dataset, config, saved, so_far)
+    total_steps = total_steps_of(config, sampler, so_far)
     content = _content(task, train, val, sampler.computed)
     identity = {"optimizer": recipes.optimizer.entry.name, "content": content}
     # A task's settings may name other paths on each node. Its content is what has to agree.
     settings = {key: v for key, v in config.saved().items() if key not in ("task", "callbacks")}
+    settings["mix weights"] = so_far.mix_phases[-1]["weights"] if so_far.mix_phases else {}
     world.require_same(flatten(settings) | {f"the {what}": v for what, v in content.items()})
 
     model = build_model(task, config.seed)
@@ -77,7 +79,7 @@ def build(
         start_from(config.init_from, task, model)
     check_model(model, precision)
     choices = choose(config, task, model, train, precision, world, saved)
-    loaders, so_far = [train, val] if val else [train], reached or Progress()
+    loaders = [train, val] if val else [train]
     for loader in loaders:
         apply_choices(loader, choices, device_type(config.device))
     fitters = start_fitters(loaders, config, choices, so_far, saved, noted or {})

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from trainer.config.roles import TaskDeclaration
 from trainer.data.loader import BatchLoader
 from trainer.training.state import Training
 from trainer.utils.console import log
@@ -42,7 +43,9 @@ def warn_of_costly_hold_out(training: Training) -> None:
 
 def _holds_out_by_default(training: Training) -> bool:
     settings = training.config.saved()["task"]
-    return settings.get("val") is None and settings.get("val_fraction", 0) is None
+    sources = TaskDeclaration.of_object(training.task).sources_in(settings) or [{}]
+    inherits = any(each.get("val") is None and each.get("val_fraction") is None for each in sources)
+    return inherits and settings.get("val") is None and settings.get("val_fraction", 0) is None
 
 
 def _is_large(val: BatchLoader) -> bool:

@@ -9,11 +9,14 @@ from trainer.config.schema import Accum, Config
 from trainer.data.lengths import MOST_ROWS_STORED, LazyLengths, Lengths
 from trainer.data.loader import BatchLoader
 from trainer.data.microbatches import PASS_COST, Splitter
+from trainer.data.mixture import MixedRows
 from trainer.data.sampler import Sampler, needs_computed_order
 from trainer.errors import ConfigError, DataError
 from trainer.parallel.data_parallel import InPortions, gpus_for
 from trainer.parallel.world import World
+from trainer.runs.mixture import mixture_sampler
 from trainer.task import Task
+from trainer.training.progress import Progress
 from trainer.utils.seeding import derive, seed_everything
 
 
@@ -42,8 +45,12 @@ def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLo
     )
 
 
-def make_sampler(dataset: Any, config: Config, saved: Mapping[str, Any] | None) -> Sampler:
+def make_sampler(
+    dataset: Any, config: Config, saved: Mapping[str, Any] | None, reached: Progress
+) -> Sampler:
     """`saved` is the part "run" of the checkpoint that is resumed, whose kind of order is kept."""
+    if isinstance(dataset, MixedRows):
+        return mixture_sampler(dataset, config, reached)
     computed = has_computed_order(saved) if saved else needs_computed_order(dataset)
     return Sampler(len(dataset), config.train.batch_size, config.seed, computed)
 

@@ -104,14 +104,17 @@ def check_held_out(run: "TrainedRun", task: Task) -> None:
 
 
 def _takes_effect(key: str, command: str, config: Config) -> bool:
-    section, _, name = key.partition(".")
+    section = key.partition(".")[0]
     # A user's own task, even a subclass, may read any of its settings at any time.
     if section != "task" or config.task["name"] not in SHIPPED_TASKS:
         return has_role(key, _READ_BY[command])
     # So may the user's own classes, of which some tasks are put together.
     if any(is_target(value) for value in config.task.values()):
         return True
-    role = TaskDeclaration.of_section(config.task).roles.get(name, Role.NONE)
+    declared = TaskDeclaration.of_section(config.task)
+    if (own := declared.outside_mix(key)) == "task.weight":
+        return False
+    role = declared.roles.get(own.removeprefix("task."), Role.NONE)
     if Role.BASE_MODEL in role:
         return bool(config.task.get("lora"))
     if Role.LABELLED_DATA in role:

@@ -12,6 +12,7 @@ from trainer.loggers.base import Logger, Start
 from trainer.loggers.trackers import find_trackers
 from trainer.optim.build import OptimizerRecipe
 from trainer.registry import TASKS
+from trainer.runs.mixture import check_mixture
 from trainer.schedulers.build import SchedulerRecipe
 from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
@@ -48,6 +49,7 @@ class Recipes:
         task = task or make_task(config)
         _check_state_methods(task)
         check_samples(config, task)
+        check_mixture(config, task)
         return cls(
             config,
             task,

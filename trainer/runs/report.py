@@ -14,6 +14,7 @@ import torch
 from trainer.config.schema import Config
 from trainer.registry import Entry
 from trainer.runs.folder import Summary
+from trainer.runs.mixture import sources_table
 from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes
 from trainer.task import Task
 from trainer.training.precision import gain_from_half_precision
@@ -42,6 +43,7 @@ def facts(recipes: Recipes, training: Training) -> dict[str, str]:
         **({"precision": gain} if gain else {}),
         "task": f"{training.config.task['name']}, {_parameter_count(training)}",
         **training.task.describe(),
+        **({"mix": sources_table(training)} if training.progress.mix_phases else {}),
         "optimizer": _call(optimizer.entry, defaults | optimizer.arguments | fused),
         "groups": "\n".join(_group_lines(training)),
         "scheduler": _call(
@@ -182,6 +184,8 @@ def _group_lines(training: Training) -> list[str]:
 
 def _length(training: Training) -> str:
     sampler, progress = training.sampler, training.progress
+    if progress.mix_phases:
+        return f"{training.total_steps:,}"
     left = (training.total_steps - progress.step) / sampler.steps_per_epoch
     epochs = counted(round(progress.rows_seen / sampler.rows + left, 2), "epoch")
     each = f"{counted(sampler.rows, 'row')} in {counted(sampler.steps_per_epoch, 'step')}"
@@ -190,7 +194,7 @@ def _length(training: Training) -> str:
 
 def _batch(training: Training) -> str:
     splitter, sampler = training.loader.splitter, training.sampler
-    rows, processes = min(sampler.batch_size, sampler.rows), counted(splitter.ranks, "process")
+    rows, processes = sampler.rows_per_step, counted(splitter.ranks, "process")
     step = f"{counted(rows, 'row')} per step"
     if training.loader.cap:
         return f"{step} over {processes}, in micro-batches of at most {training.loader.cap}"

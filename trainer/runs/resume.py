@@ -152,9 +152,12 @@ def _check_something_is_left(training: Training, changes: Changes) -> None:
         if ends_here:
             too_late += ("eval.", "callbacks.")
     # What these keys name has been compared by its content.
-    paths = TaskDeclaration.of_object(training.task).having(Role.PATH) or _USUAL_PATHS
+    declared = TaskDeclaration.of_object(training.task)
+    paths = declared.having(Role.PATH) or _USUAL_PATHS
     moved = tuple(f"task.{key}" for key in (*paths, "name", GIVEN_AS_OBJECT))
-    changed = [key for key in changes.affecting_result() if not key.startswith(moved)]
+    changed = [
+        key for key in changes.affecting_result() if not declared.outside_mix(key).startswith(moved)
+    ]
     keys = ", ".join(key for key in changed if key.startswith(too_late))
     shortened = changes.touch("train.steps", "train.epochs")
     if keys and ends_here and not shortened:

@@ -27,9 +27,9 @@ class CausalLM(PretrainedTask):
     text: Annotated[str | None, Role.NAME] = None
     prompt: Annotated[str | list[str] | None, Role.NAME] = None
     response: Annotated[str | None, Role.NAME] = None
-    separator: str | None = None
+    separator: Annotated[str | None, Role.PER_SOURCE] = None
     messages: Annotated[str | None, Role.NAME] = None
-    as_chat: Annotated[bool, Role.TRAINING_ONLY, OlderRuns(False)] = False
+    as_chat: Annotated[bool, Role.TRAINING_ONLY, Role.PER_SOURCE, OlderRuns(False)] = False
     chat_template: Annotated[str | None, Role.PATH, Role.TRAINING_ONLY] = None
     tools: Annotated[str | None, Role.NAME] = None
     system: Annotated[str | None, Role.NAME] = None
@@ -80,7 +80,10 @@ class CausalLM(PretrainedTask):
                 )
         if self.as_chat and self.separator is not None:
             raise ConfigError("task.separator has no effect with task.as_chat. Remove one of them.")
-        for key in ("chat_template", "tools", "system"):
+        # The sources of a mixture share the template, so one that is a chat is enough.
+        sources = self._source_tasks.reading_settings() if self._source_tasks else []
+        has_chats = any(each.get("messages") or each.get("as_chat") for each in sources)
+        for key in ("tools", "system") if has_chats else ("chat_template", "tools", "system"):
             if getattr(self, key) is not None and not (self.as_chat or "messages" in given):
                 raise ConfigError(
                     f"task.{key} has no effect without task.messages or task.as_chat=true."
@@ -95,11 +98,13 @@ class CausalLM(PretrainedTask):
     def adapt_model(self, model: Any) -> None:
         from trainer.tasks.hf.unlearnt import warn_of_unlearnt_closing
 
-        trains_replies = not self.preprocessor.reads_documents
-        if self.lora and trains_replies and not (self._restored or self.splits.older_run):
-            warn_of_unlearnt_closing(model, self.preprocessor)
+        forms: dict[type, Any] = {type(each): each for each in self.splits.preprocessors()}
+        warns = self.lora and not (self._restored or self.splits.older_run)
+        for form in forms.values():
+            if warns and not form.reads_documents:
+                warn_of_unlearnt_closing(model, form)
+            form.add_stop_ids(model.generation_config)
         self.objective.try_skipping_logits(model, self.preprocessor)
-        self.preprocessor.add_stop_ids(model.generation_config)
 
     def predict_rows(self, model: Any, rows: list[Row], sampling: Sampling) -> list[dict[str, Any]]:
         from trainer.tasks.hf.generation import generate

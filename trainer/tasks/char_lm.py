@@ -44,9 +44,12 @@ class CharLM(Task):
         adaptive_span: Annotated[bool, Role.DEFINES_MODEL] = False,
         span_ramp: Annotated[Ramp | None, Role.DEFINES_MODEL, WhenUnset(DEFAULT_RAMP)] = None,
         span_penalty: Annotated[NotNegative | None, Role.TRAINING_ONLY] = None,
+        mix: Annotated[dict[str, Any] | None, Role.SOURCES] = None,
     ) -> None:
+        from trainer.tasks.characters.mixture import MixedCorpus
         from trainer.tasks.characters.model import Shape
-        from trainer.tasks.characters.text import Corpus
+        from trainer.tasks.characters.text import Corpus, held_out_share
+        from trainer.tasks.mix import read_mix
 
         rotary = positions == "rotary"
         if width % (multiple := 2 * heads if rotary else heads):
@@ -55,8 +58,9 @@ class CharLM(Task):
             raise ConfigError("task.val_fraction has no effect with task.val. Give one of them.")
         if not adaptive_span and (span_ramp, span_penalty) != (None, None):
             raise ConfigError("task.span_ramp and task.span_penalty need task.adaptive_span=true.")
-        held_out = 0.0 if val is not None else 0.1 if val_fraction is None else val_fraction
-        self._corpus = Corpus(train, val, held_out, context)
+        self._corpus = Corpus(train, val, held_out_share(val, val_fraction), context)
+        if mix is not None:
+            self._corpus = MixedCorpus(read_mix(mix, CharLM, train), val, val_fraction, context)
         ramp = (span_ramp or DEFAULT_RAMP) if adaptive_span else None
         self._shape, self._dropout = Shape(context, layers, heads, width, rotary, ramp), dropout
         self._span_penalty = 2e-6 if span_penalty is None else span_penalty
@@ -65,7 +69,7 @@ class CharLM(Task):
 
     @cached_property
     def vocabulary(self) -> str:
-        return self._corpus.text.alphabet
+        return self._corpus.alphabet
 
     def dataset(self, split: str) -> Any:
         return self._corpus.blocks(split, self.vocabulary)
@@ -76,10 +80,19 @@ class CharLM(Task):
     def weight(self, batch: tuple[Tensor, Tensor]) -> float:
         return self._corpus.count_known(batch[1])
 
+    def _mixes_sources(self) -> bool:
+        from trainer.tasks.characters.mixture import MixedCorpus
+
+        return isinstance(self._corpus, MixedCorpus)
+
     def _rows_for_show(self, dataset: Any) -> Any:
+        from trainer.data.mixture import MixedRows
+        from trainer.tasks.characters.mixture import MixedCorpus
         from trainer.tasks.characters.text import Blocks
         from trainer.tasks.characters.viewer import BlockViewer
 
+        if isinstance(self._corpus, MixedCorpus) and isinstance(dataset, MixedRows):
+            return self._corpus.viewer(dataset, self.vocabulary)
         is_own = isinstance(dataset, Blocks) and dataset.starts_with(self._corpus.text.codes)
         return BlockViewer(dataset, self._corpus, self.vocabulary) if is_own else None
 

@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 
     from trainer.checkpoint.format import Checkpoint
     from trainer.data.viewer import RowViewer
+    from trainer.tasks.hf.dataset import Splits
     from trainer.tasks.hf.loss import Loss
     from trainer.tasks.hf.preprocessor import Preprocessor
+    from trainer.tasks.hf.sources import SourceTasks
 
 SHORTEST_MAX_LENGTH = 4
 DEFAULT_VAL_FRACTION = 0.1
@@ -49,10 +51,11 @@ class PretrainedTask(Task):
     trains_head: ClassVar[bool] = False  # Under LoRA, the model's head then trains in full.
 
     model: Annotated[str, Role.PATH, Role.BASE_MODEL]
-    train: Annotated[str | list[str], Role.PATH, Role.LABELLED_DATA]
+    train: Annotated[str | list[str] | None, Role.PATH, Role.LABELLED_DATA] = None
     val: Annotated[str | list[str] | None, Role.PATH, Role.LABELLED_DATA] = None
     val_fraction: Annotated[Fraction | None, Role.LABELLED_DATA] = None
     _: KW_ONLY
+    mix: Annotated[dict[str, Any] | None, Role.SOURCES] = None
     columns: Annotated[list[str] | None, Role.NAME] = None
     max_length: Count | None = None
     revision: Annotated[str | None, Role.BASE_MODEL] = None
@@ -66,8 +69,8 @@ class PretrainedTask(Task):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        from trainer.tasks.hf.dataset import Splits
         from trainer.tasks.hf.lora import Lora
+        from trainer.tasks.hf.mixture import MixedSplits
         from trainer.tasks.hf.model import ModelLoader
         from trainer.tasks.hf.source import ModelSource
 
@@ -87,16 +90,40 @@ class PretrainedTask(Task):
                 "task.lora would freeze the random weights of task.from_scratch. Remove one."
             )
         self.model_source = source = ModelSource(self.model, self.revision, self.config)
-        named = [Column(*each[:2]) for each in self.preprocessor.optional_columns if each.is_named]
-        _check_columns([*self.preprocessor.columns, *named], self.columns)
         lora = Lora.of(self.lora, self.lora_alpha, self.lora_dropout, self.lora_targets)
         self.model_loader = ModelLoader(
             source, self.model_kind, lora, self.gradient_checkpointing, self.from_scratch
         )
-        part = DEFAULT_VAL_FRACTION if self.val_fraction is None else self.val_fraction
-        self.splits = Splits(self.preprocessor, self.columns, self.train, self.val, part, self.seed)
+        self._source_tasks = mix = self._read_mix()
+        if mix:
+            mix.check()
+        self.splits = MixedSplits.around(self._make_splits(), mix) if mix else self._make_splits()
         self._restored: dict[str, Any] = {}
         self._resumed_source: str | None = None
+
+    def _read_mix(self) -> SourceTasks | None:
+        from trainer.tasks.hf.sources import SourceTasks
+
+        # A subclass may have a setting or a method of its own with this name.
+        is_ours = self.__dataclass_fields__["mix"] is PretrainedTask.__dataclass_fields__["mix"]
+        if is_ours and self.mix is not None:
+            return SourceTasks(self)
+        if is_ours:
+            del self.mix
+        if self.train is None:
+            raise ConfigError("The task needs data. Add task.train=FILE, or sources in task.mix.")
+        return None
+
+    def _mixes_sources(self) -> bool:
+        return self._source_tasks is not None
+
+    def _make_splits(self) -> Splits:
+        from trainer.tasks.hf.dataset import Splits
+
+        named = [Column(*each[:2]) for each in self.preprocessor.optional_columns if each.is_named]
+        _check_columns([*self.preprocessor.columns, *named], self.columns)
+        part = DEFAULT_VAL_FRACTION if self.val_fraction is None else self.val_fraction
+        return Splits(self.preprocessor, self.columns, self.train or [], self.val, part, self.seed)
 
     # What a subclass supplies. The two parts are cached properties there.
 
@@ -216,9 +243,12 @@ class PretrainedTask(Task):
         )
 
     def _rows_for_show(self, dataset: Any) -> RowViewer | None:
+        from trainer.tasks.hf.mixture import MixedSplits, MixedTokenRows
         from trainer.tasks.hf.token_rows import TokenRows
         from trainer.tasks.hf.viewer import TokenViewer
 
+        if isinstance(self.splits, MixedSplits) and isinstance(dataset, MixedTokenRows):
+            return self.splits.viewer(dataset)
         return TokenViewer(self, dataset) if isinstance(dataset, TokenRows) else None
 
     def restore(self, assets: dict[str, Any]) -> None:
@@ -241,7 +271,11 @@ class PretrainedTask(Task):
         untie_where_different(model, weights)
 
     def _settings_that_cut_rows(self) -> Sequence[str]:
-        return ["max_length"] if self.preprocessor.reads_documents else []
+        return (
+            ["max_length"]
+            if any(each.reads_documents for each in self.splits.preprocessors())
+            else []
+        )
 
     def predict_text(self, model: Any, text: str, sampling: Sampling) -> str | dict[str, Any]:
         reads_pairs = len(self.preprocessor.input_columns) == 2
@@ -262,7 +296,8 @@ class PretrainedTask(Task):
             yield from map(_with_answer, rows, self.predict_rows(model, rows, sampling))
 
     def export(self, model: Any, folder: Path, adapter: bool) -> None:
-        self.preprocessor.prepare_export()
+        for preprocessor in self.splits.preprocessors():
+            preprocessor.prepare_export()
         self.model_loader.export(model, folder, adapter)
 
 

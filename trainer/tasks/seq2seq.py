@@ -25,9 +25,9 @@ class Seq2Seq(PretrainedTask):
 
     prompt: Annotated[str | list[str], Role.NAME] = "prompt"
     response: Annotated[str, Role.NAME] = "response"
-    prefix: str = ""
-    source_lang: Annotated[str | None, Role.NAME] = None
-    target_lang: Annotated[str | None, Role.NAME] = None
+    prefix: Annotated[str, Role.PER_SOURCE] = ""
+    source_lang: Annotated[str | None, Role.NAME, Role.ALL_SOURCES] = None
+    target_lang: Annotated[str | None, Role.NAME, Role.ALL_SOURCES] = None
 
     @cached_property
     def preprocessor(self) -> Seq2SeqPairs:

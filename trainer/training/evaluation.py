@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.config.schema import DIRECTIONS
 from trainer.data.loader import BatchLoader, MicroBatch, RankBatch
 from trainer.data.microbatches import Rows
+from trainer.data.mixture import MixedRows
 from trainer.errors import ConfigError, did_you_mean
 from trainer.parallel.engine import Engine
 from trainer.training.fitting import Fitter
@@ -40,7 +41,7 @@ class Monitor:
                 f"{did_you_mean(name, available, PREFIX)} "
                 f"It has: {', '.join(PREFIX + each for each in available)}."
             )
-        if not (mode := mode or DIRECTIONS.get(name)):
+        if not (mode := mode or DIRECTIONS.get(name.rpartition("/")[2])):
             raise ConfigError(f"Is a higher {metric} better? Add eval.mode=max, or eval.mode=min.")
         return cls(PREFIX + name, mode)
 
@@ -60,16 +61,32 @@ class Evaluator:
 
     def __call__(self, interrupted: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
         """The metrics, the same on every rank; `None` if it was `interrupted`."""
-        return self._score(np.arange(len(self.loader)), interrupted)
+        if not self._sources:
+            scored = self._score(np.arange(len(self.loader)), interrupted)
+            return scored and self._metrics(scored)
+        # A micro-batch gives only its mean loss, so it must not hold rows of two sources.
+        pooled, of_sources = Scores(), {}
+        for name, span in self._sources.items():
+            if not (scored := self._score(np.arange(span.start, span.stop), interrupted)):
+                return None
+            pooled.add(scored)
+            of_sources |= self._metrics(scored, f"{PREFIX}{name}/")
+        return self._metrics(pooled.joined()) | of_sources
+
+    @property
+    def _sources(self) -> Mapping[str, range]:
+        return self.loader.dataset.spans if isinstance(self.loader.dataset, MixedRows) else {}
 
     def metric_names(self) -> list[str]:
         names = self.engine.task.metric_names()
         if names is None:
             sample = np.arange(min(len(self.loader), self.batch_size))
-            names = [key.removeprefix(PREFIX) for key in self._score(sample, lambda: False) or {}]
-        return list(dict.fromkeys(["loss", *names]))
+            scored = self._score(sample, lambda: False)
+            names = list(self._metrics(scored, "")) if scored else []
+        names = list(dict.fromkeys(["loss", *names]))
+        return [*names, *(f"{source}/{name}" for source in self._sources for name in names)]
 
-    def _score(self, rows: Rows, interrupted: Callable[[], bool]) -> dict[str, float] | None:
+    def _score(self, rows: Rows, interrupted: Callable[[], bool]) -> Scored | None:
         if self.loader.splitter.lengths is not None:
             rows = rows[np.argsort(-self.loader.splitter.lengths[rows], kind="stable")]
         batches = [rows[i : i + self.batch_size] for i in range(0, len(rows), self.batch_size)]
@@ -90,7 +107,7 @@ class Evaluator:
         of_ranks, scores = self.engine.world.gather(scores.joined()), Scores()
         while of_ranks:
             scores.add(of_ranks.pop(0))
-        return self._metrics(scores.joined())
+        return scores.joined()
 
     def _score_batch(self, batch: RankBatch) -> list[Scored]:
         world = self.engine.world
@@ -126,13 +143,13 @@ class Evaluator:
         weights = torch.tensor([each.weight], dtype=torch.float64)
         return Scored(torch.tensor(each.rows), weights, loss.reshape(1), kept)
 
-    def _metrics(self, scored: Scored) -> dict[str, float]:
+    def _metrics(self, scored: Scored, prefix: str = PREFIX) -> dict[str, float]:
         loss = scored.mean_loss()
         own: Any = self.engine.task.metrics(loss, scored.outputs_in_row_order())
         if not isinstance(own, Mapping) or any(np.ndim(value) for value in own.values()):
             raise ConfigError("The task's metrics must return a dict with one number per name.")
         metrics = {"loss": loss, **own}
-        return {PREFIX + key.removeprefix(PREFIX): float(value) for key, value in metrics.items()}
+        return {prefix + key.removeprefix(PREFIX): float(value) for key, value in metrics.items()}
 
 
 def _readable_dtype(tensor: Tensor) -> torch.dtype:

@@ -38,7 +38,7 @@ class Loop:
         self.world, self.total_steps, self.folder = training.world, training.total_steps, folder
         self.saver, self.stop_requests, self.write_summary = saver, stop_requests, write_summary
         self.recorder = Recorder(
-            loggers, self.progress, training.engine, training.precision, training.rows["train"]
+            loggers, self.progress, training.engine, training.precision, training.sampler
         )
         model, optimizer, is_main = training.model, training.optimizer, self.world.is_main
         self._callback_view = Run(

@@ -51,6 +51,8 @@ class Progress:
     window: RecordWindow = field(default_factory=RecordWindow)
     # Each has the `step` from which it holds, the `split`, and the `cap`, which `None` lifts.
     cap_changes: list[dict[str, Any]] = field(default_factory=list)
+    # A mixture's weights, and each change of them, as the fields of a `MixPhase`.
+    mix_phases: list[dict[str, Any]] = field(default_factory=list)
 
     def change_cap(self, step: int, split: str, cap: Cap | None) -> None:
         self.cap_changes.append({"step": step, "split": split, "cap": cap and asdict(cap)})

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from trainer.data.loader import RankBatch
+from trainer.data.sampler import Sampler
 from trainer.loggers.base import Logger, Record, StepFigures
 from trainer.parallel.device import peak_memory
 from trainer.parallel.engine import Engine
@@ -20,7 +21,7 @@ class Recorder:
     progress: Progress
     engine: Engine
     precision: Precision
-    rows_per_epoch: int
+    sampler: Sampler
 
     def report_step(self, result: StepResult, lr: float) -> None:
         """It comes before anything that could fail the run for this step."""
@@ -55,12 +56,14 @@ class Recorder:
         loss = window.weighted_loss / window.weight if window.weight else math.nan
         with engine.using_weights("The task's train_metrics"):
             own_metrics = loggable(engine.task.train_metrics(engine.model, loss))
+        of_sources = self.sampler.source_epochs(progress.rows_seen)
         record = {
             "train/loss": loss,
             **own_metrics,
             **rates,
             "grad_norm": grad_norm,
-            "epoch": progress.rows_seen / self.rows_per_epoch,
+            "epoch": progress.rows_seen / self.sampler.rows,
+            **{f"epoch/{name}": epochs for name, epochs in of_sources.items()},
             "ms_per_batch": 1000 * window.seconds / window.steps,
             "rows_per_second": window.rows / window.seconds,
         }

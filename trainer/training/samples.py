@@ -7,6 +7,7 @@ import torch
 
 from trainer.config.schema import Config
 from trainer.data.loader import read_rows
+from trainer.data.mixture import MixedRows
 from trainer.errors import ConfigError
 from trainer.task import AnsweredPrompt, Task
 from trainer.training.state import Training
@@ -47,7 +48,9 @@ def write_samples(training: Training) -> dict[str, str]:
         training.precision.autocast(),
         long_job("writing samples"),
     ):
-        rows = read_rows(loader.dataset, list(range(count)))
+        data = loader.dataset
+        first = data.first_in_turns(count) if isinstance(data, MixedRows) else list(range(count))
+        rows = read_rows(data, first)
         samples = [training.task._answer_validation_row(training.model, row) for row in rows]
     return {f"samples/{n}": "\n".join(_lines(each)) for n, each in enumerate(samples, start=1)}
 

@@ -74,6 +74,8 @@ class Training:
         }
         run["computed_order"] = self.sampler.computed
         run["phases"] = [asdict(each) for each in self.phases]
+        if positions := self.sampler.source_positions(self.progress.rows_seen):
+            run["source_positions"] = positions
         return {
             "run": run | {"choices": asdict(self.choices), "threads": torch.get_num_threads()},
             "assets": self.task.assets(),

@@ -77,6 +77,10 @@ class Blocks:
         place = {character: index for index, character in enumerate(vocabulary)}
         self._ids = np.array([place.get(character, UNKNOWN) for character in alphabet])
 
+    @property
+    def characters(self) -> int:
+        return len(self._codes)
+
     def __len__(self) -> int:
         return -(-(len(self._codes) - 1) // self._context)
 
@@ -94,6 +98,10 @@ class Blocks:
         )
 
 
+def held_out_share(val: str | list[str] | None, val_fraction: float | None) -> float:
+    return 0.0 if val is not None else 0.1 if val_fraction is None else val_fraction
+
+
 @dataclass(eq=False)
 class Corpus:
     """The training text, and the validation text: a file of its own, or the last part."""
@@ -102,16 +110,21 @@ class Corpus:
     val: str | list[str] | None
     held_out: float
     context: int
+    section: str = "task"  # Its keys are under this one.
 
     @cached_property
     def text(self) -> Text:
         if self.train is None:
             return Text.of_python_manual()
-        return Text.of_files(self.train, "task.train")
+        return Text.of_files(self.train, f"{self.section}.train")
 
     @cached_property
     def _val_text(self) -> Text | None:
-        return None if self.val is None else Text.of_files(self.val, "task.val")
+        return None if self.val is None else Text.of_files(self.val, f"{self.section}.val")
+
+    @property
+    def alphabet(self) -> str:
+        return self.text.alphabet
 
     @property
     def _cut(self) -> int:
@@ -120,7 +133,9 @@ class Corpus:
     def blocks(self, split: str, vocabulary: str) -> Blocks | None:
         if split == "val" and self._val_text:
             text, codes = self._val_text, self._val_text.codes
-            self.warn_of_unknown(text.alphabet, vocabulary, "task.val", "left out of the loss")
+            self.warn_of_unknown(
+                text.alphabet, vocabulary, f"{self.section}.val", "left out of the loss"
+            )
         elif split == "val" and not self.held_out:
             return None
         else:

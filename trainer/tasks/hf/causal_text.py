@@ -62,8 +62,9 @@ class CausalPreprocessor(PromptPreprocessor):
 
     def collate(self, rows: list[TokenRow]) -> dict[str, Tensor]:
         batch = model_inputs([row["input_ids"] for row in rows], self.source.pad_id)
-        if "trained" in rows[0]:
-            trained = pad([row["trained"] for row in rows], 0) > 0
+        if any("trained" in row for row in rows):  # In a mixture, only some rows may have it.
+            marks = [row.get("trained", [1] * len(row["input_ids"])) for row in rows]
+            trained = pad(marks, 0) > 0
         else:
             trained = batch["attention_mask"] > 0
         trained[:, 0] = False

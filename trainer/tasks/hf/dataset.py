@@ -35,9 +35,12 @@ class Splits:
     seed: int
     older_run: OlderRun | None = None  # `preprocessor` is then the released one.
     computed: bool = False  # Nothing is then held for each row, however few there are.
+    # A source of a mixture also has these.
+    section: str = "task"  # Its keys are under this one.
+    shared_facts: TrainingFacts = None  # What a survey of all sources' training rows found.
 
     def __post_init__(self) -> None:
-        self.held_out: str | None = None  # It is a checksum of which rows of which files.
+        self.held_out: Any = None  # It is a checksum of which rows of which files.
         self._restored: Mapping[str, Any] = {}
         self._tables: dict[str, Table] = {}
         self._rows: dict[str, TokenRows | None] = {}
@@ -51,6 +54,10 @@ class Splits:
             else:
                 self._rows[split] = None if self.val is None else self._read(split, self.val)
         return self._rows[split]
+
+    def preprocessors(self) -> list[Preprocessor]:
+        """A mixture has one for each source."""
+        return [self.preprocessor]
 
     def training_rows(self) -> TokenRows:
         rows = self.rows("train")
@@ -96,7 +103,9 @@ class Splits:
         return facts
 
     def _read(self, split: str, files: str | list[str]) -> TokenRows:
-        table = Table(files, f"task.{split}", "train" if split == "train" else "validation")
+        table = Table(
+            files, f"{self.section}.{split}", "train" if split == "train" else "validation"
+        )
         self._tables[split] = table
         if len(self._tables) == 2:  # A folder or a pattern easily takes in the validation file.
             train, val = ({path.resolve() for path in t.files} for t in self._tables.values())
@@ -107,7 +116,7 @@ class Splits:
                     min(both),
                 )
         self.preprocessor.check_model()
-        training = None if split == "train" else self.training_facts()
+        training = self.shared_facts if split == "train" else self.training_facts()
         return self._open(table, training)
 
     def _open(self, table: Table, training: TrainingFacts) -> TokenRows:

@@ -108,7 +108,7 @@ def answer_row(model: Any, preprocessor: PromptPreprocessor, row: TokenRow) -> A
     room = (source.positions or math.inf) - 1
     if not model.config.is_encoder_decoder:
         start = next((at for at, label in enumerate(labels) if label != IGNORED), 1)
-        if preprocessor.reads_documents:  # Every token is trained, so the opening is the prompt.
+        if "trained" not in row:  # Every token is trained, so the opening is the prompt.
             start = max(1, min(len(prompt) // 2, TOKENS_OPENING_A_SAMPLE))
         prompt, labels, room = prompt[:start], labels[start:], room + 1 - start
     expected = list(takewhile(lambda label: label != IGNORED, labels))

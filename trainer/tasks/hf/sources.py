@@ -1,0 +1,85 @@
+"""Gives each source of `task.mix` a copy of the task, which reads that source's files.
+
+A task therefore needs no code of its own to be mixed.
+"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import cached_property
+from typing import Any
+
+from trainer.config.roles import TaskDeclaration
+from trainer.errors import ConfigError
+from trainer.tasks.mix import (
+    DATA_KEYS,
+    MixSource,
+    errors_naming,
+    read_mix,
+    refuse_overridden,
+    unfit_key,
+)
+
+
+class SourceTasks:
+    """The task itself takes on the columns of the `main` source, and so predicts as it reads."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+        self.sources = read_mix(task.mix, type(task), task.train, {"predict": bool})
+        self.main = _take_main(self.sources)
+        keys = {key for source in self.sources.values() for key in _reading_keys(source)}
+        self._inherited = {key: getattr(task, key, None) for key in keys}
+        defaults = {field.name: field.default for field in fields(task)}
+        for key in sorted({*keys, "val_fraction"} & defaults.keys()):
+            if getattr(task, key) != defaults[key]:
+                refuse_overridden(key, self.sources)
+        vars(task).update(self._reading_settings(self.main))
+
+    def check(self) -> None:
+        """Refuses a source's settings now, before any data is read."""
+        declared = TaskDeclaration.of_class(type(self._task)).source_keys()
+        for source in self.sources.values():
+            preprocessor = self._copy_for(source).preprocessor
+            # A user's task need not declare which of its settings name columns.
+            columns = [*preprocessor.columns, *preprocessor.optional_columns]
+            named = {column.setting.removeprefix("task.") for column in columns}
+            for key in sorted(_reading_keys(source) - named - set(declared)):
+                raise unfit_key(source, key)
+
+    def reading_settings(self) -> list[dict[str, Any]]:
+        """For each source, its value of every setting that any of them changes."""
+        return [self._reading_settings(source) for source in self.sources.values()]
+
+    @cached_property
+    def tasks(self) -> dict[str, Any]:
+        """They are made at first use, so that they have all that the task's constructor sets."""
+        return {name: self._copy_for(source) for name, source in self.sources.items()}
+
+    def _copy_for(self, source: MixSource) -> Any:
+        task = copy.copy(self._task)
+        vars(task).update(self._reading_settings(source) | source.data(task.val_fraction))
+        if source is not self.main:
+            vars(task).pop("preprocessor", None)
+        with errors_naming(source.section):
+            task.splits = task._make_splits()
+        task.splits.section, task.splits.computed = source.section, True
+        return task
+
+    def _reading_settings(self, source: MixSource) -> dict[str, Any]:
+        return self._inherited | {key: source.settings[key] for key in _reading_keys(source)}
+
+
+def _reading_keys(source: MixSource) -> set[str]:
+    return source.settings.keys() - DATA_KEYS
+
+
+def _take_main(sources: Mapping[str, MixSource]) -> MixSource:
+    """The source with predict=true, or else the heaviest. The key is taken out of the settings."""
+    asked = [source for source in sources.values() if source.settings.pop("predict", False)]
+    if len(asked) > 1:
+        raise ConfigError(
+            f"{asked[0].section}.predict and {asked[1].section}.predict are both true. "
+            "Set one of them to false."
+        )
+    return asked[0] if asked else max(sources.values(), key=lambda source: source.weight)
