@@ -6,6 +6,7 @@ import torch
 import trainer
 from tests.release.answers import printed
 from tests.tiny_models import reviews, sums, tiny_model, write_csv, write_jsonl
+from trainer.checkpoint import CheckpointStore
 from trainer.cli import execute
 
 
@@ -100,6 +101,12 @@ def test_a_step_has_the_rows_that_training_gives_it(in_tmp, capsys):
     foreseen = [rows_of(step, "resume=run", "train.batch_size=3") for step in range(6, 10)]
     trainer.run(["resume=run", "train.batch_size=3"])
     assert foreseen == Numbered.steps[-4:]
+    assert [rows_of(step, "resume=run") for step in range(1, 10)] == first + foreseen
+
+    with CheckpointStore("run/checkpoints") as store:  # A released run has no record of changes.
+        state = store.load()
+        del state["run"]["phases"]
+        store.save(10, state)
     for step, message in ((2, "batch size changed"), (10, "past the run's last step, 9")):
         assert execute(["show", "resume=run", "--step", str(step)]) == 2
         assert message in capsys.readouterr().err

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -90,6 +91,10 @@ def test_documents_pairs_and_chats_train_side_by_side(language, command, in_tmp,
     )
     assert alone["val/loss"] == pytest.approx(metrics["val/pairs/loss"])
 
+    for words in ([], ["task.mix.chats.predict=true"]):  # The heaviest source has documents.
+        answer = ["predict", "../run", "--input", "../chats.jsonl", "--max-new-tokens", 1]
+        command(*answer, *words, status=0 if words else 2)
+
     command("export", "../run", "out")
     model = hf.AutoModelForCausalLM.from_pretrained("out")
     tokenizer, total, count = hf.AutoTokenizer.from_pretrained("out"), 0.0, 0
@@ -137,12 +142,27 @@ def test_a_resume_is_a_seek_and_takes_new_weights(language, command, in_tmp):
     group.resume("ddp2", in_tmp / "broken")
     torch.testing.assert_close(load_weights("broken"), load_weights("straight"), atol=1e-6, rtol=0)
 
+    Path("docs.csv").rename("moved.csv")
+    trainer.run(["resume=straight", "task.mix.docs.train=moved.csv", "train.steps=7"])
+    (replayed,) = command("replay", "straight", "--step", 5, "--json")
+    assert replayed["loss"] == replayed["recorded_loss"]
+    assert files_of(replayed["rows"]) == {"chats": 8, "pairs": 2}
+
     more = ["resume=straight", "train.steps=9"]
     assert "only their weights" in command(
-        *more, *source("new", train="docs.csv", weight=1), status=2
+        *more, *source("new", train="moved.csv", weight=1), status=2
     )
     write_jsonl(Path("pairs.jsonl"), sums(30, seed=5))
     assert "training data of pairs is not" in command(*more, status=2)
+
+
+def test_token_files_mix_with_text_and_are_held_out_alike(language, command):
+    np.save("ids.npy", np.arange(32 * 50, dtype=np.uint16) % 200)
+    words = [*language, *source("ids", train="ids.npy", weight=10), "train.workers=1"]
+    assert files_of(command("show", *QUICK, *words, "--step", 1, "--json"))["ids"] == 5
+    metrics = train("run", *words, "train.steps=1").metrics
+    assert metrics["epoch/ids"] == 5 / 45
+    assert command("eval", "run")[0]["val/ids/loss"] == pytest.approx(metrics["val/ids/loss"])
 
 
 def test_classes_are_joined_over_sources_that_each_lack_some(models, in_tmp, command):

@@ -1,8 +1,10 @@
 """`trainer show`: prints training rows as the model gets them, without building the model."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -12,6 +14,7 @@ from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.config.schema import Config
 from trainer.data.rows import TooFewRows
+from trainer.data.sampler import Sampler
 from trainer.data.viewer import RowViewer, ShownRow
 from trainer.errors import ConfigError, DataError
 from trainer.parallel.world import World
@@ -73,17 +76,32 @@ def _rows_of_step(
     sampler = make_sampler(dataset, config, checkpoint.read("run") if checkpoint else None, reached)
     if step > (total := total_steps_of(config, sampler, reached)):
         raise ConfigError(f"--step {step} is past the run's last step, {total}.")
+    position = sampler.position_after(reached.rows_seen, max(0, step - 1 - reached.step))
     if checkpoint and step <= reached.step:
-        then = checkpoint.read("run")["config"]["train"]["batch_size"]
-        sampler = replace(sampler, batch_size=then)
-        if sampler.position_after(0, reached.step) != reached.rows_seen:
+        sizes = _batch_sizes(checkpoint.read("run"))
+        if _before_step(reached.step + 1, sampler, sizes)[1] != reached.rows_seen:
             raise ConfigError(
                 f"The batch size changed before step {reached.step}, so the rows of earlier steps "
                 "are not known. Give a later step, or resume= an earlier checkpoint."
             )
-        reached = Progress()
-    position = sampler.position_after(reached.rows_seen, step - 1 - reached.step)
+        sampler, position = _before_step(step, sampler, sizes)
     return next(sampler.batches(position)).tolist()
+
+
+def _batch_sizes(saved: Mapping[str, Any]) -> dict[int, int]:
+    """By the step from which each held. Runs of release 0.1.0 kept only their latest."""
+    phases = saved.get("phases") or [{"step": 1, "config": saved["config"]}]
+    sizes = {each["step"]: each["config"]["train"]["batch_size"] for each in phases}
+    return {1: sizes[min(sizes)]} | sizes
+
+
+def _before_step(step: int, sampler: Sampler, sizes: Mapping[int, int]) -> tuple[Sampler, int]:
+    """The sampler with that step's batch size, and how many rows the run had seen by then."""
+    position = 0
+    for first, end in pairwise([*(each for each in sizes if each <= step), step]):
+        sampler = replace(sampler, batch_size=sizes[first])
+        position = sampler.position_after(position, end - first)
+    return sampler, position
 
 
 def _fields(row: ShownRow) -> dict[str, object]:

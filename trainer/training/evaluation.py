@@ -63,9 +63,10 @@ class Evaluator:
         """The metrics, the same on every rank; `None` if it was `interrupted`."""
         if not self._sources:
             scored = self._score(np.arange(len(self.loader)), interrupted)
-            return scored and self._metrics(scored)
+            return self._metrics(scored) if scored else None
         # A micro-batch gives only its mean loss, so it must not hold rows of two sources.
-        pooled, of_sources = Scores(), {}
+        pooled = Scores()
+        of_sources: dict[str, float] = {}
         for name, span in self._sources.items():
             if not (scored := self._score(np.arange(span.start, span.stop), interrupted)):
                 return None

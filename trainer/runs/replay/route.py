@@ -1,11 +1,13 @@
 """Goes from the nearest checkpoint to a step, through each change of settings on the way."""
 
+import copy
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,10 @@ import torch
 from trainer.checkpoint.format import Checkpoint
 from trainer.config.changes import Changes
 from trainer.config.compose import compose
+from trainer.config.layers import assign
 from trainer.config.overrides import Override, escape
 from trainer.config.roles import Role, TaskDeclaration
-from trainer.config.schema import Config, Log, Saving, has_role
+from trainer.config.schema import Config, Log, Saving, flatten, has_role
 from trainer.errors import ConfigError, TrainingFailed
 from trainer.parallel.device import device_type
 from trainer.parallel.world import join, own_rank
@@ -120,12 +123,16 @@ def _stretches(phases: list[Phase], first: int, last: int) -> Iterator[tuple[Pha
 
 def _with_latest_paths(phases: list[Phase]) -> list[Phase]:
     """A resume accepts another path only for the same content, except that of validation data."""
-    latest = phases[-1].config["task"]
-    paths = [key for key in TaskDeclaration.of_section(latest).having(Role.PATH) if key != "val"]
-    moved = {key: latest[key] for key in paths if latest.get(key)}
-    return [
-        replace(each, config=each.config | {"task": each.config["task"] | moved}) for each in phases
-    ]
+    declared = TaskDeclaration.of_section(phases[-1].config["task"])
+    paths = {f"task.{name}" for name in declared.having(Role.PATH) if name != "val"}
+    latest = flatten(phases[-1].config)
+    moved = {
+        key: path for key, path in latest.items() if path and declared.outside_mix(key) in paths
+    }
+    phases = copy.deepcopy(phases)
+    for phase, (key, path) in product(phases, moved.items()):
+        assign(phase.config, key, path)
+    return phases
 
 
 def _config_for(phase: Phase, words: Sequence[str], last: int, run: Path, scratch: Path) -> Config:

@@ -260,6 +260,21 @@ def test_reasoning_switches_thinking_on_in_the_export(chat_model, tmp_path):
     assert json.loads(line)["text"].startswith(prompt + "three fours")
 
 
+def test_reasoning_in_one_source_switches_thinking_on_for_a_whole_mix(chat_model, tmp_path):
+    words = ["task=causal_lm", f"task.model={chat_model}", "task.messages=messages"]
+    words += [f"task.chat_template={TRL}/qwen3_5_nothink.jinja", "train.steps=1"]
+    for name, file in {"plain": "system_message", "reasons": "reasoning"}.items():
+        words += [f"task.mix.{name}.{key}={CASES}/{file}.jsonl" for key in ("train", "val")]
+        words += [f"task.mix.{name}.weight=1"]
+    metrics = trainer.run([*words, f"run_dir={tmp_path}/run"]).metrics
+    # It has only the saved template, so it must make the same tokens with that.
+    scores = json.loads(printed("eval", tmp_path / "run"))
+    for key in ("val/plain/loss", "val/reasons/loss"):
+        assert scores[key] == pytest.approx(metrics[key])
+    plain, *_ = map(json.loads, printed("show", *words, "--json").splitlines())
+    assert "</think>" in plain["trained"][0]
+
+
 @pytest.mark.parametrize("row", ["learnt", "blank", "twin"])
 def test_lora_warns_of_a_closing_token_that_was_never_learnt(tmp_path, caplog, sums_file, row):
     folder = tiny_model(tmp_path, "llama")
