@@ -181,7 +181,8 @@ class TakenOver(trainer.Callback):
 
 def test_a_launch_that_has_been_replaced_stops_uploading(capsys):
     mirrored(RUN, MIRROR, f"callbacks.own._target_={__name__}.TakenOver")
-    assert "has taken it over" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "has taken it over" in said and "tries again" not in said
     assert names_in(MIRROR) == ["2"] and saved_steps(RUN) == [BEST, 10, 12]
 
 

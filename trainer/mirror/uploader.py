@@ -39,10 +39,7 @@ def main() -> None:
         set(job["damaged"]),
         on_progress=lambda _: _report("progress"),
     )
-    try:
-        _follow(upload, has_ended)
-    except NotOurs as reason:
-        _report("refused", reason)
+    _follow(upload, has_ended)
     os._exit(0)  # An orderly exit would wait for the thread that reads stdin.
 
 
@@ -56,6 +53,9 @@ def _follow(upload: MirrorWriter, has_ended: threading.Event) -> None:
             if is_last:
                 return
             handled, failures = local, 0
+        except NotOurs as reason:
+            _report("refused", reason)
+            return
         except Exception as error:  # Whatever it is, the next try may work.
             failures += 1
             upload.unpin()

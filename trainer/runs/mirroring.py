@@ -66,7 +66,7 @@ class Mirroring:
         with stop_signals_handled_by(stop_requests.on_signal), long_job("waiting for the mirror"):
             upload.wait(stop_requests.last_moment, lambda: bool(stop_requests.signal))
         saved = max(list_checkpoints(folder.checkpoints), default=None)
-        if saved is None or upload.was_refused:
+        if saved is None or upload.was_refused:  # The refusal has been reported.
             return
         if upload.step == saved:
             log.info("The mirror %s holds step %d.", upload.url, saved)
