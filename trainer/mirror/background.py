@@ -20,6 +20,7 @@ from pathlib import Path
 from trainer.mirror.contents import Lineage
 from trainer.mirror.upload import PINNED
 from trainer.utils.console import log
+from trainer.utils.heartbeat import beat
 from trainer.utils.ownership import Ownership
 
 # The wait at a run's end is over after this many seconds...
@@ -83,6 +84,7 @@ class BackgroundUpload:
             if now > started + 2 and not has_said_so:
                 has_said_so = True
                 log.info("Waiting for the upload to %s.", self.url)
+            beat("waiting for the mirror")  # This wait has limits of its own.
             self._listener.join(0.05)
 
     def close(self) -> None:

@@ -62,8 +62,8 @@ def consult_mirror(request: RunRequest, task: Task | None) -> RunRequest:
         return request
     local, lineage = Local.of(request), None
     if isinstance(request.origin, str):  # It is resume=URL.
-        url, step = split_checkpoint(request.origin)
-        storage = Storage(url)
+        source, step = split_checkpoint(request.origin)
+        storage = Storage(source)
         contents = Contents.of(storage)
         lineage = contents.lineage(storage) if step is None else None
         if local.folder and not _is_same_run(local.lineage, lineage):

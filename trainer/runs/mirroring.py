@@ -13,7 +13,6 @@ from trainer.runs.report import program
 from trainer.runs.request import RunRequest
 from trainer.training.stopping import StopRequests
 from trainer.utils.console import log
-from trainer.utils.heartbeat import long_job
 from trainer.utils.signals import stop_signals_handled_by
 
 
@@ -63,7 +62,7 @@ class Mirroring:
         upload, folder = self._upload, self._claimed.folder
         if upload is None or folder.is_lost():
             return
-        with stop_signals_handled_by(stop_requests.on_signal), long_job("waiting for the mirror"):
+        with stop_signals_handled_by(stop_requests.on_signal):
             upload.wait(stop_requests.last_moment, lambda: bool(stop_requests.signal))
         saved = max(list_checkpoints(folder.checkpoints), default=None)
         if saved is None or upload.was_refused:  # The refusal has been reported.
