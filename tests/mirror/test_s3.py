@@ -32,6 +32,12 @@ class Acting(trainer.Callback):
 ACTING = f"callbacks.own._target_={__name__}.Acting"
 
 
+def uploaders_of(pid):
+    children = psutil.Process(pid).children()
+    alive = [each for each in children if each.status() != psutil.STATUS_ZOMBIE]
+    return [each for each in alive if background.START_UPLOADER in each.cmdline()]
+
+
 def whole_steps(s3):
     manifests = s3.files.glob("runs/one/checkpoints/*/manifest.json")
     return sorted(int(Path(name).parent.name[5:13]) for name in manifests)
@@ -48,7 +54,7 @@ def test_a_machine_that_dies_during_an_upload_is_replaced(s3, straight, in_tmp, 
             wait_until(lambda: 4 in whole_steps(s3))
             Path("wait-5").unlink()
             assert s3.is_holding.wait(120)
-            (uploader,) = psutil.Process(process.pid).children()
+            (uploader,) = uploaders_of(process.pid)
         finally:
             process.kill()
     wait_until(lambda: not uploader.is_running() or uploader.status() == psutil.STATUS_ZOMBIE)
@@ -120,7 +126,7 @@ def test_a_stop_waits_a_bounded_time_and_a_slow_upload_outlives_rotation(s3, cap
     assert "it holds step 6, and the run has saved step 9" in capsys.readouterr().err
     assert whole_steps(s3) == [BEST, 6]
     assert not Path("run/.mirror-upload").exists()
-    assert not [each for each in psutil.Process().children() if "mirror" in str(each.cmdline())]
+    assert not uploaders_of(os.getpid())
 
 
 def test_a_url_is_a_run_and_damage_falls_back(s3, straight, capsys, monkeypatch, in_tmp):
