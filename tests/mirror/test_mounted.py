@@ -198,7 +198,7 @@ def test_the_time_limit_bounds_the_wait_and_a_complete_run_catches_up(monkeypatc
     shutil.rmtree(MIRROR / "checkpoints/step-00000012")
     resume(RUN)
     assert "nothing to do" in capsys.readouterr().err
-    assert names_in(MIRROR) == ["10", "12", "2"]
+    assert names_in(MIRROR) == names_in(RUN)  # They depend on where the time limit fell.
 
 
 def test_each_job_of_a_sweep_has_its_own_place(capsys):
