@@ -10,6 +10,7 @@ import xxhash
 
 from trainer.data.cache import cache_root
 from trainer.utils.files import file_checksum
+from trainer.utils.heartbeat import long_job
 
 SMALLEST_REMEMBERED = 1 << 15  # A smaller file is read as quickly as a note about it.
 # A second edit within one tick of the file system's clock leaves the times as they were. The
@@ -41,7 +42,8 @@ def content_checksum(path: Path) -> bytes:
         noted = note.read_bytes()
         if noted == _sealed(noted[:CHECKSUM_BYTES], stamp):
             return noted[:CHECKSUM_BYTES]
-    checksum = file_checksum(path)
+    with long_job(f"taking the checksum of {path}"):
+        checksum = file_checksum(path)
     if now - max(stamp.modified, stamp.changed) > SETTLED_AFTER_NS and _Stamp.of(path) == stamp:
         with suppress(OSError):  # The cache may be read-only.
             note.parent.mkdir(parents=True, exist_ok=True)

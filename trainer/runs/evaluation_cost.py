@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from trainer.config.roles import TaskDeclaration
 from trainer.data.loader import BatchLoader
+from trainer.data.mixture import MixedRows
 from trainer.training.state import Training
 from trainer.utils.console import log
 from trainer.utils.formatting import counted
@@ -21,31 +21,40 @@ def warn_of_costly_hold_out(training: Training) -> None:
     """It goes by counts of rows, so that `trainer plan` and every machine say the same."""
     config = training.config
     # A run that has started cannot hold out other rows.
-    if not training.evaluator or training.progress.step or not _holds_out_by_default(training):
+    if not training.evaluator or training.progress.step:
         return
     val, steps = training.evaluator.loader, training.total_steps
+    held_out, others = _rows_divided_by_default(training, val)
     evaluations = math.ceil(steps / (training.eval_every or steps))
     trained = steps * config.train.batch_size
     cost_of_training = trained * COST_OF_A_TRAINED_ROW
-    if evaluations * len(val) <= cost_of_training or not _is_large(val):
+    if evaluations * held_out <= cost_of_training or not _is_large(val):
         return
     rows = max(ADVISED_SHARE_OF_TRAINING * cost_of_training / evaluations, config.train.batch_size)
-    if rows < len(val):
-        fraction = rows / (len(training.loader) + len(val))
+    if rows < held_out:
         log.warning(
-            "Evaluation will cost about %.1f times as much as training: %s of the %s that are "
-            "held out by default, against %s trained. Hold out fewer with task.val_fraction=%s.",
-            evaluations * len(val) / cost_of_training,
-            *(counted(evaluations, "evaluation"), counted(len(val), "row"), f"{trained:,}"),
-            np.format_float_positional(fraction, precision=1, fractional=False),
+            "Evaluation will cost about %s times as much as training: %s of the %s that are held "
+            "out by default, against %s trained. Hold out fewer with task.val_fraction=%s.",
+            f"{evaluations * held_out / cost_of_training:,.1f}",
+            *(counted(evaluations, "evaluation"), counted(held_out, "row"), f"{trained:,}"),
+            np.format_float_positional(rows / (held_out + others), precision=1, fractional=False),
         )
 
 
-def _holds_out_by_default(training: Training) -> bool:
-    settings = training.config.saved()["task"]
-    sources = TaskDeclaration.of_object(training.task).sources_in(settings) or [{}]
-    inherits = any(each.get("val") is None and each.get("val_fraction") is None for each in sources)
-    return inherits and settings.get("val") is None and settings.get("val_fraction", 0) is None
+def _rows_divided_by_default(training: Training, val: BatchLoader) -> tuple[int, int]:
+    """How many are held out because no setting says otherwise, and how many that leaves."""
+    settings, train = training.config.saved()["task"], training.loader
+    if settings.get("val") is not None or settings.get("val_fraction", 0) is not None:
+        return 0, 0
+    if not isinstance(val.dataset, MixedRows):
+        return len(val), len(train)
+    names = [
+        name
+        for name, source in (settings.get("mix") or {}).items()
+        if name in val.dataset.sources and source.get("val") is source.get("val_fraction") is None
+    ]
+    held_out, others = (sum(len(each.dataset.sources[n]) for n in names) for each in (val, train))
+    return held_out, others
 
 
 def _is_large(val: BatchLoader) -> bool:

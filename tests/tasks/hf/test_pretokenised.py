@@ -140,6 +140,16 @@ def test_the_same_tokens_score_as_their_text_does_and_resume_exactly(models):
     assert_same_run(Path("run"), Path("whole"))
 
 
+def test_advice_for_a_mixture_counts_only_the_sources_that_hold_rows_out(models, capsys):
+    os.truncate(write(IDS.astype("u2").tobytes()), 10**6 * 4 * 2)
+    words = [*RUN, f"task.model={models('gpt2')}", "task.max_length=4", "train.steps=100"]
+    words += ["task.mix={a: {train: a.bin, weight: 1}, b: {train: a.bin, val: a.bin, weight: 1}}"]
+    assert execute(["plan", *words, "eval.every=50"]) == 0
+    said = " ".join(capsys.readouterr().err.split())
+    assert "2 evaluations of the 100,000 rows" in said
+    assert "task.val_fraction=0.00006." in said
+
+
 def test_ten_billion_rows_take_no_memory_and_get_advice_on_the_hold_out(models, capsys):
     os.truncate(write(IDS.astype("u2").tobytes()), 10**10 * 4 * 2)
     words = [*RUN, f"task.model={models('gpt2')}", "task.max_length=4", "task.train=a.bin"]
