@@ -25,7 +25,7 @@ _FACTORIES = (None, int, float, list, dict, set, str, bool, tuple)
 
 @dataclass
 class Encoded:
-    """One part of a checkpoint. `offsets` places this rank's shards in their whole tensors."""
+    """One part of a checkpoint. `offsets` places the shards that this rank writes."""
 
     tree: Any = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -91,7 +91,8 @@ class _Encoder:
     def encode_tensor(self, tensor: Any, path: tuple[Any, ...]) -> Any:
         if is_sharded(tensor):
             key = self.store(tensor.to_local(), path)
-            self.encoded.offsets[key] = shard_offsets(tensor)
+            if _is_first_replica(tensor):
+                self.encoded.offsets[key] = shard_offsets(tensor)
             return {"$shards": [key, list(tensor.shape)]}
         if tensor.layout is torch.sparse_coo:
             parts = [sparse_indices(tensor), sparse_values(tensor), list(tensor.shape)]
@@ -119,6 +120,12 @@ class _Encoder:
         self.encoded.tensors[key] = tensor
         self.key_by_memory[memory] = key
         return key
+
+
+def _is_first_replica(sharded: Any) -> bool:
+    """Of the ranks that hold the same shard, only one saves it."""
+    places = zip(sharded.placements, sharded.device_mesh.get_coordinate(), strict=True)
+    return not any(coordinate for placement, coordinate in places if placement.is_replicate())
 
 
 def decode(tree: Any, read: Callable[[str, list[int] | None], Tensor]) -> Any:

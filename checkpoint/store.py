@@ -133,7 +133,7 @@ class CheckpointStore:
 
     def _snapshot(self, name: str, part: Encoded) -> Encoded:
         """Copies the tensors into buffers kept from the last save: fresh memory is far slower."""
-        # Rank 0 writes what all ranks have alike.
+        # Rank 0 writes what all ranks have alike, and the first replica writes the shards.
         own = {k: v for k, v in part.tensors.items() if not self._peers.rank or k in part.offsets}
         buffers = {
             key: buffer

@@ -61,7 +61,7 @@ def plan(request: RunRequest, plot: Path | None, as_json: bool) -> None:
     place = [
         device.type,
         Precision(config.amp, device).name,
-        *layout(engine, processes, config.compile),
+        *layout(engine, processes, config),
     ]
     described = facts(recipes, training) | {"device": ", ".join(place)}
     first = training.progress.step + 1
@@ -173,8 +173,8 @@ def _memory(memory: dict[str, int | None], training: Training) -> str:
     total, parallel = sum(size or 0 for size in memory.values()), training.config.parallel
     text = in_units(total)
     if (processes := parallel.nproc or 1) > 1:
-        shards = parallel.name == "fsdp"
-        text += f" in shards of {in_units(total / processes)}" if shards else " in each process"
+        shards = parallel.shards_among(processes) if parallel.name == "fsdp" else 1
+        text += f" in shards of {in_units(total / shards)}" if shards > 1 else " in each process"
     unknown = " and the optimizer's state" if memory["optimizer"] is None else ""
     return f"{text}, besides activations{unknown}:\n{', '.join(parts)}"
 

@@ -128,6 +128,16 @@ class Parallel:
     find_unused: Annotated[bool, OnlyWith(["ddp", "auto"])] = False
     per_block: Annotated[bool, OnlyWith(["fsdp"])] = True
     timeout: Annotated[Literal["auto"] | Duration | None, OlderRuns("auto")] = "auto"
+    replicas: Annotated[Count, OnlyWith(["fsdp"]), OlderRuns(1)] = 1
+
+    def shards_among(self, processes: int) -> int:
+        """The number of parts that FSDP cuts each weight into."""
+        if processes % self.replicas:
+            raise ConfigError(
+                f"parallel.replicas={self.replicas} must divide the number of processes, which is "
+                f"{processes}. Set it to the number of nodes, or to 1."
+            )
+        return processes // self.replicas
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,11 @@
-"""FSDP2: each rank holds a part of every weight, gradient and optimizer state."""
+"""FSDP2: each rank holds a part of every weight, gradient and optimizer state.
+
+With `parallel.replicas` (HSDP), the ranks form a grid. Each row of it holds one copy of the model,
+and the ranks of a column hold the same shard.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -9,14 +13,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
 
+from trainer.config.schema import Parallel
 from trainer.errors import ConfigError
 from trainer.parallel.buffers import SavedBuffers, synchronise_batch_norm
 from trainer.parallel.engine import Engine
 from trainer.parallel.fsdp_checks import AS_ONE_BLOCK, BlockOrder, ShardArithmetic
+from trainer.parallel.world import World
+from trainer.task import Task
 from trainer.utils.batches import to_device
 from trainer.utils.blocks import repeated_blocks
 
@@ -29,6 +36,17 @@ USED_FROM_OUTSIDE = (
 class FSDPEngine(Engine):
     name = "fsdp"
     _used: set[Tensor]  # The shards that this rank has had a gradient for in this step.
+
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        world: World,
+        parallel: Parallel,
+        casts: Mapping[str, torch.dtype],
+    ) -> None:
+        self._casts = casts
+        super().__init__(task, model, world, parallel)
 
     def start(self, compile: bool, varying_shapes: bool) -> None:
         for shard in self.model.parameters():
@@ -52,6 +70,7 @@ class FSDPEngine(Engine):
     @contextmanager
     def accumulating(self, last: bool, filler: bool) -> Iterator[None]:
         used = set(self._used)
+        self._units[-1].set_requires_all_reduce(last)  # Replicas exchange gradients once per step.
         yield
         if filler:
             self._used = used
@@ -93,13 +112,28 @@ class FSDPEngine(Engine):
         _prepare_parameters(model)
         blocks = _separable_blocks(model) if self.parallel.per_block else {}
         self._units: list[Any] = [*blocks.values(), self._pass]
-        mesh = dist.init_device_mesh(self.world.device.type, (self.world.size,))
-        for unit in self._units:
-            fully_shard(unit, mesh=mesh)
+        mesh = self._mesh()
+        # The root unit gathers these, in their own precision, though they are inside blocks.
+        self._pass.vectors = vectors = nn.ParameterList()
+        for name, block in blocks.items():
+            policy, left_out = _gathering(block, name, self._casts)
+            fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params=set(left_out))
+            vectors.extend(left_out)
+        fully_shard(self._pass, mesh=mesh)
         self._shards = dict(model.named_parameters(remove_duplicate=False))
         self._block_order = BlockOrder(self.world, blocks)
         self._buffers = SavedBuffers(model)
         self._watch_use()
+
+    def _mesh(self) -> Any:
+        """Launchers number the ranks node by node, so a row of neighbours is one node."""
+        device, replicas = self.world.device.type, self.parallel.replicas
+        shards = self.parallel.shards_among(self.world.size)
+        if replicas == 1:
+            return dist.init_device_mesh(device, (shards,))
+        return dist.init_device_mesh(
+            device, (replicas, shards), mesh_dim_names=("replica", "shard")
+        )
 
     def _run(self, use: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
         with _explaining_shards(USED_FROM_OUTSIDE), self._block_order.checked():
@@ -143,6 +177,23 @@ class FSDPEngine(Engine):
 
 def _sharded_like(shard: Any, gradient: Any) -> Any:
     return gradient.redistribute(placements=shard.placements)
+
+
+def _gathering(
+    block: nn.Module, name: str, casts: Mapping[str, torch.dtype]
+) -> tuple[MixedPrecisionPolicy, list[nn.Parameter]]:
+    """How to gather a block, and which of its parameters to leave to the root unit.
+
+    Autocast's copy of a weight lives until the backward pass, so every rank would come to hold the
+    whole model in half precision. A weight that is gathered in that precision needs no copy. But a
+    unit has one precision, and the weights of a norm must keep theirs, as they do in one process.
+    """
+    weights = dict(block.named_parameters(prefix=name))
+    dtype = next((casts[key] for key in weights if key in casts), None)
+    left_out = [each for key, each in weights.items() if casts.get(key, each.dtype) != dtype]
+    if dtype is None or any(each.ndim > 1 for each in left_out):
+        return MixedPrecisionPolicy(), []
+    return MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False), left_out
 
 
 def _prepare_parameters(model: nn.Module) -> None:

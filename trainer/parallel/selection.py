@@ -1,5 +1,8 @@
 """Picks the engine: one process, DDP, FSDP or DataParallel. The task sees the model bare."""
 
+from collections.abc import Mapping
+
+import torch
 from torch import nn
 
 from trainer.config.schema import Parallel
@@ -11,11 +14,22 @@ from trainer.task import Task
 from trainer.utils.console import log
 
 
-def make_engine(task: Task, model: nn.Module, world: World, parallel: Parallel) -> Engine:
-    if world.size > 1 and parallel.name == "fsdp":
+def is_sharding(parallel: Parallel, world: World) -> bool:
+    return world.size > 1 and parallel.name == "fsdp"
+
+
+def make_engine(
+    task: Task,
+    model: nn.Module,
+    world: World,
+    parallel: Parallel,
+    casts: Mapping[str, torch.dtype] | None = None,
+) -> Engine:
+    """`casts` names the weights that a pass uses only in a lower precision, with that precision."""
+    if is_sharding(parallel, world):
         from trainer.parallel.fsdp import FSDPEngine  # FSDP is slow to import.
 
-        return FSDPEngine(task, model, world, parallel)
+        return FSDPEngine(task, model, world, parallel, casts or {})
     if world.size > 1:
         return DDPEngine(task, model, world, parallel)
     if len(gpus_for(parallel, world.device)) > 1:

@@ -136,6 +136,7 @@ def join(config: Config) -> Iterator[World]:
     info = own_rank()
     if info:
         _check_count(config.parallel, info.size)
+    config.parallel.shards_among(info.size if info else 1)
     if not info or info.size == 1:
         yield World(choose_device(config.device))
         return

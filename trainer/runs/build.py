@@ -16,7 +16,7 @@ from trainer.data.sampler import Sampler
 from trainer.errors import ConfigError, DataError
 from trainer.parallel.device import device_type
 from trainer.parallel.engine import Engine
-from trainer.parallel.selection import make_engine
+from trainer.parallel.selection import is_sharding, make_engine
 from trainer.parallel.world import World
 from trainer.runs.caps import start_fitters
 from trainer.runs.checks import check_model, check_run
@@ -26,6 +26,7 @@ from trainer.runs.recipes import Recipes
 from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
 from trainer.tasks.hf.kernels import settle_kernels
+from trainer.training.cast_trial import find_casts
 from trainer.training.evaluation import Evaluator, Monitor
 from trainer.training.fitting import Fitter
 from trainer.training.gradients import accumulate_embeddings_sparsely
@@ -36,7 +37,7 @@ from trainer.training.state import Training
 from trainer.training.weights import start_from
 from trainer.utils.console import log, progress
 from trainer.utils.heartbeat import long_job
-from trainer.utils.memory import keep_freed_memory
+from trainer.utils.memory import keep_freed_memory, return_freed_memory
 from trainer.utils.seeding import derive, seed_everything
 
 VALIDATION_DATA = "validation data"
@@ -74,6 +75,8 @@ def build(
     settings["mix weights"] = so_far.mix_phases[-1]["weights"] if so_far.mix_phases else {}
     world.require_same(flatten(settings) | {f"the {what}": v for what, v in content.items()})
 
+    if is_sharding(config.parallel, world):
+        return_freed_memory()
     model = build_model(task, config.seed)
     if config.init_from and reached is None:
         start_from(config.init_from, task, model)
@@ -83,7 +86,7 @@ def build(
     for loader in loaders:
         apply_choices(loader, choices, device_type(config.device))
     fitters = start_fitters(loaders, config, choices, so_far, saved, noted or {})
-    engine, optimizer = _engine_and_optimizer(recipes, model, train, world)
+    engine, optimizer = _engine_and_optimizer(recipes, model, train, precision, world)
 
     evaluator = make_evaluator(engine, val, precision, config, fitters["val"]) if val else None
     monitor = _monitor(config, task, evaluator)
@@ -187,21 +190,24 @@ def _content(
 
 
 def _engine_and_optimizer(
-    recipes: Recipes, model: nn.Module, train: BatchLoader, world: World
+    recipes: Recipes, model: nn.Module, train: BatchLoader, precision: Precision, world: World
 ) -> tuple[Engine, torch.optim.Optimizer]:
     config = recipes.config
     if recipes.optimizer.entry.target is not torch.optim.SparseAdam:
         for module in model.modules():  # Few optimizers take sparse gradients.
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = False
-    engine = make_engine(recipes.task, model, world, config.parallel)
+    casts = None
+    if precision.dtype and is_sharding(config.parallel, world) and config.parallel.per_block:
+        casts = world.gather(find_casts(train, model, precision.dtype), world.saving)[0]
+    engine = make_engine(recipes.task, model, world, config.parallel, casts)
     optimizer = recipes.optimizer.build(engine.model)
     by_length = train.splitter.lengths is not None
     engine.start(config.compile, varying_shapes=by_length)
     plain_cpu = world.device.type == "cpu" and not config.compile and engine.name != "fsdp"
     if plain_cpu and (by_length or train.splitter.micro_batches > 1):
         accumulate_embeddings_sparsely(engine.model)
-    if engine.name != "fsdp":  # FSDP's purpose is to give memory back.
+    if engine.name != "fsdp":
         keep_freed_memory()
     return engine, optimizer
 

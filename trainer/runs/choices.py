@@ -11,6 +11,7 @@ from trainer.data.loader import BatchLoader
 from trainer.data.microbatches import TOKENS_PER_PASS
 from trainer.errors import ConfigError
 from trainer.parallel.device import device_type
+from trainer.parallel.selection import is_sharding
 from trainer.parallel.world import World
 from trainer.task import Task
 from trainer.training.out_of_memory import failed_allocation
@@ -30,7 +31,7 @@ def choose(
     saved: Mapping[str, Any] | None,
 ) -> Choices:
     """`saved` is the part "run" of the checkpoint that is resumed, whose choices are kept."""
-    if not (config.parallel.name == "fsdp" and world.size > 1):  # Its model need not fit one GPU.
+    if not is_sharding(config.parallel, world):  # Its model need not fit one GPU.
         model.to(world.device)
     why_padded = settle_padding(config, task, model, saved)
     kept = _kept(saved, "train", "randomness", config.train.randomness)

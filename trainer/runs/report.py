@@ -152,12 +152,15 @@ def _device(training: Training) -> str:
     parts = [f"{device.type} ({detail})" if detail else device.type, training.precision.name]
     if training.config.deterministic:
         parts.append("deterministic")
-    return ", ".join([*parts, *layout(engine.name, world.size, training.config.compile)])
+    return ", ".join([*parts, *layout(engine.name, world.size, training.config)])
 
 
-def layout(engine: str, ranks: int, compiled: bool) -> list[str]:
+def layout(engine: str, ranks: int, config: Config) -> list[str]:
     parts = [f"{engine} over {ranks} processes"] if ranks > 1 else []
-    return [*parts, "compiled"] if compiled else parts
+    if parts and (replicas := config.parallel.replicas) > 1:
+        shards = config.parallel.shards_among(ranks)
+        parts.append(f"{replicas} replicas of {counted(shards, 'shard')}")
+    return [*parts, "compiled"] if config.compile else parts
 
 
 def _parameter_count(training: Training) -> str:

@@ -24,7 +24,7 @@ class Precision:
 
     def __init__(self, amp: Amp, device: torch.device) -> None:
         self.name = _fastest(device.type) if amp.name == "auto" else amp.name
-        self._device, self._dtype = device, _DTYPES[self.name]
+        self._device, self.dtype = device, _DTYPES[self.name]
         self._products = tf32_products if self.name == "tf32" else nullcontext
         self.scaler = None
         if self.name == "fp16":
@@ -33,7 +33,7 @@ class Precision:
             )
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device.type, self._dtype) if self._dtype else self._products()
+        return torch.autocast(self._device.type, self.dtype) if self.dtype else self._products()
 
     def backward(self, loss: Tensor, scaled: bool = True) -> None:
         with self._products():

@@ -1,8 +1,12 @@
 """Keeps the freeing of memory from slowing a run."""
 
+import ctypes
 import gc
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+M_MMAP_THRESHOLD = -3  # It is from glibc's malloc.h.
 
 
 @contextmanager
@@ -23,3 +27,12 @@ def keep_freed_memory() -> None:
     models teach it that by themselves.
     """
     bytes(31 << 20)
+
+
+def return_freed_memory() -> None:
+    """Has glibc give each block of a megabyte or more back to the system as soon as it is freed.
+
+    Otherwise the holes that gathered weights leave in the heap can add up to the whole model.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)

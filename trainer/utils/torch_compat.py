@@ -29,6 +29,8 @@ never_compiled: Any = torch._disable_dynamo
 
 # The operator behind Tensor.item().
 ITEM = torch.ops.aten._local_scalar_dense.default
+# The operator behind Tensor.to(), and behind autocast.
+CAST = torch.ops.aten._to_copy.default
 
 BYTES_PER_BROADCAST = 250 << 20
 

@@ -209,8 +209,11 @@ class Verifier:
 
     def _run(self, work: Callable[[Config, World], T], config: Config) -> T:
         """Does `work` in as many processes as the config says. Only the first build is heard."""
+        count = config.parallel.nproc or 1
+        if count % config.parallel.replicas:  # They were meant for more processes.
+            config = replace(config, parallel=replace(config.parallel, replicas=1))
         job = partial(_on_each_rank, work, config, quiet=self._has_built)
-        self._has_built, count = True, config.parallel.nproc or 1
+        self._has_built = True
         gc.freeze()  # The collection below then visits only what the work has made.
         try:
             if count == 1 and not self.isolated:
