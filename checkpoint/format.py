@@ -99,19 +99,19 @@ class Checkpoint:
         """The versions that it was saved with."""
         return dict(read_manifest(self.path)["libraries"])
 
-    def read(self, part: str, place: Callable[[str, Tensor], Tensor] | None = None) -> Any:
+    def read(self, part: str, place: Callable[[str, StoredTensor], Tensor] | None = None) -> Any:
         """One part, with whole tensors on the CPU.
 
-        `place(key, tensor)` sees each tensor as it is read and returns what to keep, so that a
-        process which keeps one shard never holds more than one whole tensor.
+        `place(key, tensor)` gets each tensor unread and returns what to keep, so that a process
+        which keeps one shard reads no other.
         """
         tree, find = json.loads(self._json(f"{part}.json")), self._finder(part)
         tensors: dict[str, Tensor] = {}
 
         def read_tensor(key: str, shape: list[int] | None) -> Tensor:
             if key not in tensors:
-                tensor = find(key, shape).read()
-                tensors[key] = place(key, tensor) if place else tensor
+                stored = find(key, shape)
+                tensors[key] = place(key, stored) if place else stored.read()
             return tensors[key]
 
         return decode(tree, read_tensor)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -167,6 +168,10 @@ class Task(ABC):
         write_weights(model.state_dict(), folder)
 
     # For the shipped tasks
+
+    def _deferring_weights(self) -> AbstractContextManager[None]:
+        """Encloses a `build_model` for FSDP, whose weights may stay unread for now."""
+        return nullcontext()
 
     def _try_without_padding(self, model: Any) -> str | None:
         """Switches to computing real tokens only, or else returns why it cannot."""

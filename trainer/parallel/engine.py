@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainer.checkpoint.stored import StoredTensor
 from trainer.config.schema import Parallel
 from trainer.parallel.world import World
 from trainer.task import Task
@@ -63,9 +64,9 @@ class Engine:
         """
         return nullcontext()
 
-    def own_part(self, key: str, saved: Tensor) -> Tensor:
-        """What this rank keeps of a checkpoint's tensor."""
-        return saved
+    def own_part(self, key: str, saved: StoredTensor) -> Tensor:
+        """Reads what this rank keeps of a checkpoint's tensor."""
+        return saved.read()
 
     def _place(self) -> None:
         self._pass.to(self.world.device)

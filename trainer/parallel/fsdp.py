@@ -14,9 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
+from trainer.checkpoint.stored import StoredTensor
 from trainer.config.schema import Parallel
 from trainer.errors import ConfigError
 from trainer.parallel.buffers import SavedBuffers, synchronise_batch_norm
@@ -26,6 +27,7 @@ from trainer.parallel.world import World
 from trainer.task import Task
 from trainer.utils.batches import to_device
 from trainer.utils.blocks import repeated_blocks
+from trainer.utils.torch_compat import shard_offsets
 
 USED_FROM_OUTSIDE = (
     "The model uses a block's weights outside a call to that block, where FSDP holds only a "
@@ -99,12 +101,14 @@ class FSDPEngine(Engine):
         ):
             yield
 
-    def own_part(self, key: str, saved: Tensor) -> Tensor:
+    def own_part(self, key: str, saved: StoredTensor) -> Tensor:
         name = key.split("/")[1] if key.startswith("state/") else key
         like: Any = self._shards.get(name)
         if like is None or like.shape != saved.shape:
-            return saved
-        return distribute_tensor(saved, like.device_mesh, like.placements, src_data_rank=None)
+            return saved.read()
+        shard: Any = torch.empty_like(like.detach(), dtype=saved.dtype)
+        saved.copy_into(shard.to_local(), shard_offsets(like))
+        return shard
 
     def _place(self) -> None:
         synchronise_batch_norm(self._pass, self.world.device)

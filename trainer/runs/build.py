@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -75,9 +76,10 @@ def build(
     settings["mix weights"] = so_far.mix_phases[-1]["weights"] if so_far.mix_phases else {}
     world.require_same(flatten(settings) | {f"the {what}": v for what, v in content.items()})
 
-    if is_sharding(config.parallel, world):
+    if sharding := is_sharding(config.parallel, world):
         return_freed_memory()
-    model = build_model(task, config.seed)
+    with task._deferring_weights() if sharding else nullcontext():
+        model = build_model(task, config.seed)
     if config.init_from and reached is None:
         start_from(config.init_from, task, model)
     check_model(model, precision)

@@ -19,6 +19,7 @@ from trainer.training.precision import Precision
 from trainer.training.split_trial import BATCH_NORM, MOST_ROWS, SplitFindings, try_splitting
 from trainer.training.step import UNTRIED, Choices
 from trainer.utils.console import log
+from trainer.utils.deferred import is_deferred
 
 
 def choose(
@@ -31,7 +32,8 @@ def choose(
     saved: Mapping[str, Any] | None,
 ) -> Choices:
     """`saved` is the part "run" of the checkpoint that is resumed, whose choices are kept."""
-    if not is_sharding(config.parallel, world):  # Its model need not fit one GPU.
+    # A model that is to be sharded need not fit one GPU, but deferred weights take no room.
+    if is_deferred(model) or not is_sharding(config.parallel, world):
         model.to(world.device)
     why_padded = settle_padding(config, task, model, saved)
     kept = _kept(saved, "train", "randomness", config.train.randomness)

@@ -158,8 +158,7 @@ def _device(training: Training) -> str:
 def layout(engine: str, ranks: int, config: Config) -> list[str]:
     parts = [f"{engine} over {ranks} processes"] if ranks > 1 else []
     if parts and (replicas := config.parallel.replicas) > 1:
-        shards = config.parallel.shards_among(ranks)
-        parts.append(f"{replicas} replicas of {counted(shards, 'shard')}")
+        parts.append(f"{replicas} replicas")
     return [*parts, "compiled"] if config.compile else parts
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -36,6 +37,7 @@ MOVED_METHODS = (
     *("columns_to_read", "example", "tokenise", "tokenise_all", "survey", "check_model"),
     *("configure", "finish_model", "head_modules", "thin_loss", "own_loss", "prompts", "stop_ids"),
 )
+METHODS_THAT_GET_WEIGHTS = ("build_model", "adapt_model", "inherit")
 # Checkpoints record this. Those that do not have version 1, which is frozen in hf/released.py.
 TOKENISATION_VERSION = 2
 # Neither a resume nor a command after training may change a setting with these roles.
@@ -160,6 +162,16 @@ class PretrainedTask(Task):
         with quiet():
             self.adapt_model(model)
         return self.model_loader.make_trainable(model, self.trains_head)
+
+    @contextmanager
+    def _deferring_weights(self) -> Iterator[None]:
+        # A user's code may do what a deferred tensor cannot, such as hand its memory to a library.
+        methods = (getattr(type(self), name) for name in METHODS_THAT_GET_WEIGHTS)
+        self.model_loader.defers = all(each.__module__.startswith("trainer.") for each in methods)
+        try:
+            yield
+        finally:
+            self.model_loader.defers = False
 
     def dataset(self, split: str) -> Any:
         return self.splits.rows(split)

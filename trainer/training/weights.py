@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.checkpoint.deferred import defer_all
 from trainer.checkpoint.locate import find_weights
 from trainer.checkpoint.stored import StoredTensor, read_all
 from trainer.checkpoint.weights import final_weights
@@ -17,6 +18,7 @@ from trainer.errors import CheckpointError
 from trainer.mirror.contents import is_remote
 from trainer.task import Task
 from trainer.utils.console import log
+from trainer.utils.deferred import is_deferred
 from trainer.utils.formatting import first_few
 from trainer.utils.torch_compat import is_sharded, local_shard, shard_offsets
 
@@ -40,7 +42,8 @@ def start_from(run: str, task: Task, model: nn.Module) -> None:
     checkpoint = find_weights(run, None)
     source = f"step {checkpoint.step} of {run}" if is_remote(run) else checkpoint.path
     assets = checkpoint.read("assets") if "assets" in checkpoint.parts else {}
-    weights = task.inherit(model, read_all(final_weights(checkpoint)), assets)
+    fetch = defer_all if is_deferred(model) else read_all
+    weights = task.inherit(model, fetch(final_weights(checkpoint)), assets)
     own = model.state_dict()
     reshaped = _reshaped(own, weights)
     fitting = {

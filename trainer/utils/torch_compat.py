@@ -31,6 +31,10 @@ never_compiled: Any = torch._disable_dynamo
 ITEM = torch.ops.aten._local_scalar_dense.default
 # The operator behind Tensor.to(), and behind autocast.
 CAST = torch.ops.aten._to_copy.default
+# It is a view, though its schema does not say so.
+RESHAPE_OF_A_COPY = torch.ops.aten._unsafe_view.default
+# With this as its __torch_function__, a subclass of Tensor does not pass its type on to results.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 BYTES_PER_BROADCAST = 250 << 20
 
@@ -53,6 +57,26 @@ def unsharded(tensor: Any) -> Tensor:
 def changes_in_place(tensor: Tensor) -> int:
     """A count that rises with each in-place operation, other than one on `tensor.data`."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def tensor_without_storage(
+    kind: Any, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """An instance of a subclass of Tensor that handles every operator itself."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The tensors that this call changes in place."""
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
+    return tree_leaves([given[name] for name in names if name in given])
+
+
+def position_in_file(loaded_on_meta: Any) -> int:
+    """The byte of a `torch.save` file at which this tensor's storage starts."""
+    return int(loaded_on_meta.untyped_storage()._checkpoint_offset)
 
 
 def is_collective(operator: Any) -> bool:

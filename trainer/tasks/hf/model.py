@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from trainer.data.hub import first_line
 from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.tasks.hf.config_changes import check_in_force, differences
+from trainer.tasks.hf.deferred_loading import weights_left_in_files
 from trainer.tasks.hf.lora import LORA_VERSION, Lora
 from trainer.tasks.hf.random_weights import RandomWeights
 from trainer.tasks.hf.source import ModelSource, quiet
@@ -31,6 +33,7 @@ class ModelLoader:
 
     def __post_init__(self) -> None:
         self.facts: dict[str, str] = {}
+        self.defers = False  # The weights are then read only when they are used.
         self._new_layers: list[str] = []
         self._restored: dict[str, Any] = {}
         self._files: dict[str, bytes] = {}
@@ -116,14 +119,14 @@ class ModelLoader:
                 f"task.model: {self.source.name} cannot be built: {first_line(error)}"
             ) from None
         # The generator was seeded with the run's seed for building the model.
-        RandomWeights(template, torch.initial_seed()).fill(model)
+        RandomWeights(template, torch.initial_seed()).fill(model, self.defers)
         return model
 
     def _with_weights(self, auto: Any, config: Any) -> Any:
         if self._restored:
             self.source.require(self._restored["base"])
         location = self.source.location(weights=True)
-        with self.source.loading():
+        with self.source.loading(), weights_left_in_files() if self.defers else nullcontext():
             model, report = auto.from_pretrained(
                 **location,
                 config=config,

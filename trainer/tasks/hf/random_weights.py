@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import ConfigError
+from trainer.utils.deferred import deferred
 from trainer.utils.parameters import named_tensors, replace_tensors
 from trainer.utils.seeding import derive
 
@@ -54,9 +55,18 @@ class RandomWeights:
             )
         return value
 
-    def fill(self, model: nn.Module) -> None:
-        """Gives a second model on the meta device all of its values, and keeps its ties."""
-        replace_tensors(model, lambda name, _: self[name])
+    def fill(self, model: nn.Module, defers: bool = False) -> None:
+        """Gives a second model on the meta device all of its values, and keeps its ties.
+
+        With `defers`, a weight matrix is not kept, but drawn again whenever it is used.
+        """
+
+        def make(name: str, empty: Tensor) -> Tensor:
+            if defers and isinstance(empty, nn.Parameter) and empty.ndim > 1:
+                return deferred(empty, lambda start, stop: self[name].flatten()[start:stop])
+            return self[name]
+
+        replace_tensors(model, make)
 
     def _modules_along(self, path: list[str]) -> Iterator[tuple[Any, nn.Module]]:
         """From the root down, each with the innermost transformers model that it is a part of."""

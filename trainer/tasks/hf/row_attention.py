@@ -19,6 +19,7 @@ from transformers.masking_utils import sdpa_mask
 
 from trainer.utils.batches import to_device
 from trainer.utils.row_dropout import active_masks, attend
+from trainer.utils.torch_compat import RESHAPE_OF_A_COPY
 
 IMPLEMENTATION = "trainer_padding_free"
 
@@ -75,7 +76,9 @@ class Packing:
 
     def padded(self, x: Tensor) -> Tensor:
         self.is_unpacked = True
-        return _spread(x, self._in_padded, self._shape.numel()).view(*self._shape, *x.shape[2:])
+        flat = _spread(x, self._in_padded, self._shape.numel())
+        # FSDP warns of a block whose output is a view.
+        return RESHAPE_OF_A_COPY(flat, [*self._shape, *x.shape[2:]])
 
     def only_read(self, x: Tensor) -> Tensor:
         assert self.read is not None
