@@ -161,7 +161,7 @@ def main() -> None:
     options = parser.parse_args()
     jobs = {"speed": [speed], "memory": [partial(memory, "ddp"), partial(memory, "fsdp")]}
     for job in jobs.get(options.what) or jobs["speed"] + jobs["memory"]:
-        if job is not speed:  # or glibc keeps freed tensors, and the peak would count those too
+        if job is not speed:  # As FSDP does by itself, keep freed tensors out of the peak.
             os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", "1000000")
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(process, (job, options, Path(folder)), options.nproc)

@@ -23,11 +23,12 @@ from trainer.errors import ConfigError
 from trainer.parallel.buffers import SavedBuffers, synchronise_batch_norm
 from trainer.parallel.engine import Engine
 from trainer.parallel.fsdp_checks import AS_ONE_BLOCK, BlockOrder, ShardArithmetic
+from trainer.parallel.rendezvous import PATIENCE
 from trainer.parallel.world import World
 from trainer.task import Task
 from trainer.utils.batches import to_device
 from trainer.utils.blocks import repeated_blocks
-from trainer.utils.torch_compat import shard_offsets
+from trainer.utils.torch_compat import set_timeout, shard_offsets
 
 USED_FROM_OUTSIDE = (
     "The model uses a block's weights outside a call to that block, where FSDP holds only a "
@@ -135,9 +136,11 @@ class FSDPEngine(Engine):
         shards = self.parallel.shards_among(self.world.size)
         if replicas == 1:
             return dist.init_device_mesh(device, (shards,))
-        return dist.init_device_mesh(
-            device, (replicas, shards), mesh_dim_names=("replica", "shard")
-        )
+        names = "replica", "shard"
+        mesh = dist.init_device_mesh(device, (replicas, shards), mesh_dim_names=names)
+        for group in mesh.get_all_groups():
+            set_timeout(group, PATIENCE)
+        return mesh
 
     def _run(self, use: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
         with _explaining_shards(USED_FROM_OUTSIDE), self._block_order.checked():
