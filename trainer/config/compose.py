@@ -17,6 +17,7 @@ from trainer.config.schema import (
     NAMED_GROUPS,
     Alternatives,
     Config,
+    OnlyWith,
     flatten,
     keys_with,
     marked_with,
@@ -182,7 +183,9 @@ def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str])
         if not layer.group:  # These are the defaults of settings that are newer than the run.
             lay_over(values, layer.values, layer.name)
     for key, mark in marked_with(OlderRuns).items():
-        assign(values, key, mark.value)
+        readers = marked_with(OnlyWith).get(key)
+        if readers is None or saved.get(key.partition(".")[0], {}).get("name") in readers:
+            assign(values, key, mark.value)
     lay_over(values, saved, "The saved config")
     for key in keys_with(Role.LAUNCH_ONLY):
         assign(values, key, None)
