@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.parallel import group
 from tests.poisoned import POISONED, STEP, Regression, each_step, plain_loop
 from tests.toys import assert_same_run, assert_same_weights, records, resume, snapshot, train
-from trainer import TrainerError
+from trainer import Callback, TrainerError
 from trainer.checkpoint import load_weights
 from trainer.parallel.world import World
 from trainer.training.spikes import RecentSteps, SpikeWatch
@@ -73,13 +73,18 @@ def test_a_spike_is_named_and_the_records_keep_the_largest_values(tmp_path, caps
         assert record["grad_norm_max"] == pytest.approx(max(norms[window]), rel=1e-4)
 
 
+class Drawing(Callback):
+    def on_step(self, run, loss):
+        run.log({"drawn": torch.rand(())})
+
+
 @pytest.mark.parametrize("skip", ["train.skip_spikes=8", f"train.skip_steps=[{STEP}]"])
 def test_a_skipped_step_makes_no_update_and_a_resume_changes_nothing(tmp_path, skip):
-    words = [*POISONED, skip, "log.every=4"]
+    words = [*POISONED, skip, "log.every=1", f"callbacks.a._target_={__name__}.Drawing"]
     summary = train(tmp_path / "whole", *words)
     assert_same_weights(tmp_path / "whole", dict(plain_loop(STEP)[0].state_dict()), 1e-5)
     assert summary.skipped == 0
-    assert max(records(tmp_path / "whole", "train/loss").values()) < 20
+    assert records(tmp_path / "whole", "train/loss")[STEP] is None
 
     train(tmp_path / "cut", *words, f"train.stop_after={STEP - 1}")
     resume(tmp_path / "cut", f"train.stop_after={STEP}")

@@ -120,7 +120,7 @@ class BatchLoader:
         if number in self.passed_over:
             return RankBatch(number, [], 0, rows, 0, 0, cap)
         by_rank = self.splitter.within(cap, self.lengths).split(rows)
-        seed = derive(self.seed, "load", self.split, number, self.rank)
+        seed = derive(self.seed, "load", self.split, number, self.rank) if self._may_draw else None
         micro_batches = self.micro_batches(by_rank[self.rank], number, seed)
         tokens = padded = 0
         if self.lengths is not None:
@@ -199,6 +199,12 @@ class BatchLoader:
             rows += read([index])
         seed_everything(seed)
         return rows
+
+    @cached_property
+    def _may_draw(self) -> bool:
+        """Whether loading runs any of the user's code. Seeding is 3% of a small model's step."""
+        weighs_itself = not getattr(self.task.weight, "__module__", "").startswith("trainer.")
+        return not self._in_memory or weighs_itself
 
     @cached_property
     def _in_memory(self) -> tuple[tuple[torch.Tensor, ...], Rows] | None:

@@ -81,8 +81,13 @@ class SpikeWatch:
         return None
 
     def _spike_in(self, what: str, value: float, recent: list[float]) -> Spike | None:
-        if len(recent) < FEWEST_STEPS or not sum(recent) / len(recent) < value < math.inf:
+        if len(recent) < FEWEST_STEPS or not math.isfinite(value):
             return None
+        if self.skip_above is None:
+            # This is the quick way out: none of 64 values is 10 deviations above their mean.
+            for each in reversed(recent):
+                if value <= each:
+                    return None
         deviations = _deviations_above(value, recent)
         is_skipped = self.skip_above is not None and deviations > self.skip_above
         if is_skipped or (deviations > NOTICED_DEVIATIONS and _stands_out_in_logs(value, recent)):

@@ -199,13 +199,15 @@ class Stepper:
         # A micro-batch without weight would give a loss of 0/0.
         micro_batches = [each for each in batch.micro_batches if each.weight]
         total_weight = world.start_sum(sum(each.weight for each in micro_batches))
+        seed = derive(self.loader.seed, "compute", batch.number, world.rank)
         if not micro_batches and not total_weight():
+            seed_everything(seed, world.device)  # Callbacks may still draw.
             return 0.0, lambda: 0.0
         while len(micro_batches) < engine.micro_batches_needed(batch.most_micro_batches, True):
             micro_batches.append(self.loader.filler)
 
         self._clear_gradients()
-        seed_everything(derive(self.loader.seed, "compute", batch.number, world.rank), world.device)
+        seed_everything(seed, world.device)
         parts: list[Tensor] = []
         for count, each in enumerate(micro_batches, start=1):
             beat("computing a step")
