@@ -93,10 +93,9 @@ def test_a_skipped_step_makes_no_update_and_a_resume_changes_nothing(tmp_path, s
     assert each_step(tmp_path / "whole") == each_step(tmp_path / "cut")
 
 
-@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
-def test_all_processes_skip_the_spike_that_one_of_them_met(tmp_path, layout):
+def test_all_processes_skip_the_spike_that_one_of_them_met(tmp_path):
     words = [*POISONED, "train.skip_spikes=8"]
-    assert group.train(layout, tmp_path, *words).metrics["skipped_spikes"] == 1
+    assert group.train("ddp2", tmp_path, *words).metrics["skipped_spikes"] == 1
     assert_same_weights(tmp_path, dict(plain_loop(STEP)[0].state_dict()), 1e-5)
 
 

@@ -60,7 +60,7 @@ class Replay:
     @property
     def reproduced(self) -> bool | None:
         """`None` if the run recorded nothing to compare with."""
-        return self.pairs[-1].difference <= self.tolerance if self.pairs else None
+        return all(each.difference <= self.tolerance for each in self.pairs) if self.pairs else None
 
     @property
     def own_pair(self) -> RecordedPair | None:
