@@ -18,6 +18,7 @@ from tests.release.answers import FIXTURES
 from tests.tiny_models import tiny_model, write_jsonl
 from tests.toys import records, resume, snapshot, train
 from trainer.cli import execute
+from trainer.runs.folder import RunFolder
 
 
 def replayed(folder, step, *words, status=0):
@@ -65,6 +66,12 @@ def test_the_rows_and_layers_of_a_step_between_records_are_plain_pytorchs(tmp_pa
     assert lines[1].startswith("Reproduced exactly")
     assert lines[4].startswith(f"{ROW} ")
     assert "and 6 more rows" in lines[6]
+
+    # A live run's checkpoint is copied first, and a damaged one is passed over.
+    (tmp_path / "checkpoints/step-00000024/optimizer.safetensors").write_bytes(b"")
+    with RunFolder(tmp_path).locked():
+        assert_exact(found := replayed(tmp_path, 26))
+    assert found["from_step"] == 16
 
 
 def test_a_replay_that_differs_says_so_and_fails(tmp_path, capsys):

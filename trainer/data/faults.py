@@ -28,11 +28,9 @@ def blame_row(
             return type(again) is type(error)
         return False
 
-    end = (
-        0
-        if len(rows) == 1
-        else bisect_left(range(len(rows)), 1, key=lambda n: fails(rows[: n + 1]))
-    )
+    end = 0  # This is the place of the last row in the shortest start that fails.
+    if len(rows) > 1:
+        end = bisect_left(range(len(rows)), True, key=lambda n: fails(rows[: n + 1]))
     if end == len(rows):
         listed = first_few(list(map(str, rows)), 32)
         error.add_note(f"It came from {doing} the rows at indices {listed}, but not a second time.")

@@ -50,6 +50,13 @@ def recorded_pairs(past: Past, replayed: LegResult, step: int) -> list[RecordedP
     return [pairs[last] for last in sorted(pairs)]
 
 
+def tolerance_for(replayed: LegResult, is_like_the_run: bool) -> float:
+    """How much rounding alone may change a loss."""
+    if is_like_the_run and replayed.device == "cpu":
+        return 1e-5
+    return 1e-3 if replayed.precision == "fp32" else 1e-2
+
+
 def _difference(now: float | None, then: float | None) -> float:
     now = now if now is not None and math.isfinite(now) else None
     if now is None or then is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from logging import WARNING
 from pathlib import Path
 
@@ -56,7 +56,13 @@ class LegResult(Logger):
     inspection: Inspection | None = None
     choices: Choices | None = None
     precision: str = "fp32"
+    device: str = "cpu"
     checkpoint: Path | None = None  # The next leg starts from it.
+
+    def after(self, earlier: "LegResult") -> "LegResult":
+        steps, records = earlier.steps | self.steps, earlier.records | self.records
+        inspection = earlier.inspection or self.inspection
+        return replace(self, steps=steps, records=records, inspection=inspection)
 
     def step(self, figures: StepFigures) -> None:
         self.steps[figures.step] = figures
@@ -118,6 +124,7 @@ class _ReplayLoop(Loop):
     def __init__(self, training: Training, leg: Leg, advance: Callable[[int], None]) -> None:
         self.leg, self.advance = leg, advance
         self.result = LegResult(choices=training.choices, precision=training.precision.name)
+        self.result.device = training.world.device.type
         checkpoints, settings = leg.scratch / "checkpoints", training.config.checkpoint
         saver = Saver(checkpoints, settings, training.world, training.state_dict, ownership=None)
         loggers = [self.result]

@@ -24,7 +24,12 @@ from trainer.errors import ConfigError, TrainingFailed
 from trainer.parallel.device import device_type
 from trainer.parallel.world import join, own_rank
 from trainer.runs.processes import run_in_processes
-from trainer.runs.replay.comparison import RecordedPair, recorded_pairs, step_to_reach
+from trainer.runs.replay.comparison import (
+    RecordedPair,
+    recorded_pairs,
+    step_to_reach,
+    tolerance_for,
+)
 from trainer.runs.replay.inspection import Inspection
 from trainer.runs.replay.legs import Leg, LegResult, run_leg
 from trainer.runs.replay.past import Past
@@ -74,43 +79,65 @@ def replay(run: str, step: int, words: Sequence[str]) -> Replay:
             raise ConfigError(f"{key} has no effect on `trainer replay`. Remove it.")
     past = Past.of(run)
     past.check_has(step)
-    end = step_to_reach(past, step)
-    phases = _with_latest_paths(past.phases(end))
-    with tempfile.TemporaryDirectory(prefix="trainer-replay-") as name:
-        checkpoint = past.nearest_checkpoint(step, Path(name))
+    with tempfile.TemporaryDirectory(prefix="trainer-replay-") as scratch:
+        checkpoint = past.nearest_checkpoint(step, Path(scratch))
         start = checkpoint.step if checkpoint and checkpoint.step < step else 0
         log.info("Replaying from %s.", f"the checkpoint of step {start}" if start else "the start")
-        scratch = _shared(Path(name) / "run", phases[-1], words)
-        whole, departures, caps = LegResult(), [], past.caps()
-        for phase, first, last in _stretches(phases, start + 1, end):
-            config = _config_for(phase, words, last, past.folder.path, scratch)
-            processes, threads = _layout(phase, config, words)
-            config = replace(config, parallel=replace(config.parallel, nproc=processes))
-            _announce(phase, first, config)
-            departures += _departures(phase, words, processes, threads)
-            ends = step, step > past.last_step, last == end
-            leg = Leg(first, phase, config, threads, checkpoint, caps, *ends, scratch)
-            result = _launch(leg, processes)
-            whole = replace(
-                result,
-                steps=whole.steps | result.steps,
-                records=whole.records | result.records,
-                inspection=whole.inspection or result.inspection,
-            )
-            if not result.checkpoint:
-                break
-            checkpoint = Checkpoint.open(result.checkpoint)
+        whole, departures = _take_legs(past, checkpoint, start, step, words, Path(scratch))
     if not whole.inspection or not whole.choices:
         reached = max(whole.steps, default=start)
         raise TrainingFailed(f"The replay ended at step {reached}, so it cannot show step {step}.")
 
-    is_alike = not departures and device_type(config.device) == "cpu"
-    tolerance = 1e-5 if is_alike else 1e-3 if whole.precision == "fp32" else 1e-2
     taken = whole.steps.get(step)
     shown = taken if taken and taken.loss is not None else whole.inspection
-    pairs, departures = recorded_pairs(past, whole, step), list(dict.fromkeys(departures))
-    figures = whole.choices, shown.loss, shown.grad_norm
-    return Replay(step, start, whole.inspection, pairs, tolerance, departures, *figures)
+    return Replay(
+        step=step,
+        start=start,
+        inspection=whole.inspection,
+        pairs=recorded_pairs(past, whole, step),
+        tolerance=tolerance_for(whole, is_like_the_run=not departures),
+        departures=departures,
+        choices=whole.choices,
+        loss=shown.loss,
+        grad_norm=shown.grad_norm,
+    )
+
+
+def _take_legs(
+    past: Past,
+    checkpoint: Checkpoint | None,
+    start: int,
+    step: int,
+    words: Sequence[str],
+    temporary: Path,
+) -> tuple[LegResult, list[str]]:
+    """Returns what all the legs gave together, and how they departed from the run."""
+    end = step_to_reach(past, step)
+    phases, caps = _with_latest_paths(past.phases(end)), past.caps()
+    scratch = _shared(temporary / "run", phases[-1], words)
+    whole, departures = LegResult(), []
+    for phase, first, last in _stretches(phases, start + 1, end):
+        config = _config_for(phase, words, last, past.folder.path, scratch)
+        processes, threads = _layout(phase, config, words)
+        _announce(phase, first, config)
+        departures += list(_departures(phase, words, processes, threads))
+        leg = Leg(
+            first=first,
+            phase=phase,
+            config=replace(config, parallel=replace(config.parallel, nproc=processes)),
+            threads=threads,
+            checkpoint=checkpoint,
+            caps=caps,
+            inspected=step,
+            may_raise=step > past.last_step,
+            is_last=last == end,
+            scratch=scratch,
+        )
+        whole = _launch(leg, processes).after(whole)
+        if not whole.checkpoint:
+            break
+        checkpoint = Checkpoint.open(whole.checkpoint)
+    return whole, list(dict.fromkeys(departures))
 
 
 def _stretches(phases: list[Phase], first: int, last: int) -> Iterator[tuple[Phase, int, int]]:
