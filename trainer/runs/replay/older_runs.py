@@ -24,7 +24,7 @@ def phases_from_log(folder: RunFolder, last: Phase, step: int) -> list[Phase]:
     for launch in reversed(_launches(folder)):
         if launch.step > step:  # It is too late, or a later launch took its steps again.
             continue
-        layout = {"processes": launch.processes, "threads": launch.threads}
+        layout: dict[str, Any] = {"processes": launch.processes, "threads": launch.threads}
         last = replace(last, **{key: value for key, value in layout.items() if value})
         if phases and last == replace(phases[0], step=1):
             del phases[0]
