@@ -51,7 +51,10 @@ def _on_waiting(profile: Profile, training: Training) -> Iterator[str]:
     if (share := profile.share("update")) > MUCH_UPDATE:
         can_adapt = "lora" in training.config.task and not training.config.task["lora"]
         fewer = "task.lora=8" if can_adapt else "optim.freeze"
-        yield f"The update takes {share:.0%} of a step. {larger_batch}, as does {fewer}."
+        yield (
+            f"The update takes {share:.0%} of a step. {larger_batch}. "
+            f"With {fewer}, fewer weights are updated."
+        )
 
 
 def _on_the_device(training: Training) -> Iterator[str]:
