@@ -117,7 +117,8 @@ def test_the_commands_of_a_page_run_in_their_order(page, workplace, in_tmp, caps
 
 
 @pytest.mark.parametrize(
-    ("page", "leaves"), [("your-own-task.md", "outputs"), ("resume.md", "saves")]
+    ("page", "leaves"),
+    [("your-own-task.md", "outputs"), ("resume.md", "saves"), ("streams.md", "outputs")],
 )
 def test_the_python_of_a_page_runs(page, leaves, in_tmp):
     for code in blocks(page, "python"):

@@ -51,7 +51,10 @@ class Task(ABC):
 
     @abstractmethod
     def dataset(self, split: str) -> Any:
-        """The rows of "train" or "val": anything with `len` and `[i]`. `None` if there are none."""
+        """The rows of "train" or "val": anything with `len` and `[i]`, or an `IterableDataset`.
+
+        `None` if there are none.
+        """
 
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> Tensor:

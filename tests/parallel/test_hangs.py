@@ -63,6 +63,7 @@ def test_the_stuck_rank_is_named_and_those_that_wait_are_not(start):
     sharded = start("in_c", "update", "parallel=fsdp", size=2)
     gil = start("with_the_gil", "update", size=2)
     store = start("frozen", "update", size=2)
+    preparing = start("frozen", "dataset", size=2, rank=1)
 
     assert python.statuses() == [1, 1, 1] and sharded.statuses() == [1, 1]
     assert_failed(python, "is stuck computing a step. 2 others only waited.", "in in_python")
@@ -73,7 +74,9 @@ def test_the_stuck_rank_is_named_and_those_that_wait_are_not(start):
     assert gil.statuses() == [-signal.SIGKILL, 1]
     assert "Process 0 gave no answer" in gil.summary["error"] and "in with_the_gil" in gil.output
     assert store.statuses(1) == [1] and "process 0 under srun" in store.summary["error"]
-    store.ranks[0].kill()  # That is srun's part.
+    assert preparing.statuses(0) == [1] and "Process 1 gave no answer" in preparing.output
+    for job in (store, preparing):
+        job.signal_all(signal.SIGKILL)  # That is srun's part.
 
 
 def test_the_launcher_names_and_ends_a_frozen_rank(tmp_path, capfd):

@@ -152,7 +152,7 @@ def _values(
     return {
         "steps": training.total_steps,
         "first_step": training.progress.step + 1,
-        "steps_per_epoch": training.sampler.steps_per_epoch,
+        "steps_per_epoch": None if training.stream else training.sampler.steps_per_epoch,
         "warmup_steps": training.schedule.warmup_steps,
         "eval_every": training.eval_every if training.evaluator else None,
         "rows": training.rows,

@@ -14,6 +14,7 @@ from trainer.data.fingerprint import fingerprint_of, start_alike
 from trainer.data.loader import BatchLoader
 from trainer.data.microbatches import Cap
 from trainer.data.sampler import Sampler
+from trainer.data.stream_loader import StreamSampler
 from trainer.errors import ConfigError, DataError
 from trainer.parallel.device import device_type
 from trainer.parallel.engine import Engine
@@ -24,6 +25,7 @@ from trainer.runs.checks import check_model, check_run
 from trainer.runs.choices import apply_choices, choose
 from trainer.runs.loaders import make_loader, make_sampler
 from trainer.runs.recipes import Recipes
+from trainer.runs.streams import check_same_stream
 from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
 from trainer.tasks.hf.kernels import settle_kernels
@@ -66,6 +68,8 @@ def build(
     )
     if train is None:
         raise DataError('The task has no training data: its dataset("train") gave None.')
+    check_same_stream(train.dataset, world)
+    check_same_stream(val and val.dataset, world)
     so_far = reached or Progress()
     sampler = make_sampler(train.dataset, config, saved, so_far)
     total_steps = total_steps_of(config, sampler, so_far)
@@ -149,6 +153,11 @@ def calibrate(training: Training) -> None:
     sampler = replace(training.sampler, seed=derive(training.config.seed, "calibrate"))
 
     def gradients(limit: int | None) -> Iterator[None]:
+        if limit is None and isinstance(sampler, StreamSampler):
+            raise ConfigError(
+                "The optimizer asks for a pass over all the data, and a stream may never end. "
+                "Limit that pass, as with optim.fisher_batches=100."
+            )
         count = min(limit or sampler.steps_per_epoch, sampler.steps_per_epoch)
         batches = zip(range(-1, -count - 1, -1), sampler.batches(0), strict=False)
         with (

@@ -11,10 +11,14 @@ from trainer.data.loader import BatchLoader
 from trainer.data.microbatches import PASS_COST, Splitter
 from trainer.data.mixture import MixedRows
 from trainer.data.sampler import Sampler, needs_computed_order
+from trainer.data.stream import Stream
+from trainer.data.stream_loader import StreamLoader, StreamSampler
+from trainer.data.stream_reader import is_stream
 from trainer.errors import ConfigError, DataError
 from trainer.parallel.data_parallel import InPortions, gpus_for
 from trainer.parallel.world import World
 from trainer.runs.mixture import mixture_sampler
+from trainer.runs.streams import open_stream
 from trainer.task import Task
 from trainer.training.progress import Progress
 from trainer.utils.seeding import derive, seed_everything
@@ -22,15 +26,20 @@ from trainer.utils.seeding import derive, seed_everything
 
 def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLoader | None:
     """`None` if the task has no such split."""
-    # Both splits get one seed, so that a task which divides its rows at random does so alike.
-    seed_everything(derive(config.seed, "data"))
-    dataset: Any = task.dataset(split)
-    if dataset is None:
+
+    def ask_task() -> Any:
+        # Both splits get one seed, so that a task which divides its rows at random does so alike.
+        seed_everything(derive(config.seed, "data"))
+        return task.dataset(split)
+
+    if (dataset := ask_task()) is None:
         return None
+    if is_stream(dataset):
+        dataset = open_stream(task, split, dataset, ask_task, config, world)
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise ConfigError(
             f"The {split} data is a {type(dataset).__name__}, and needs len() and [i] so that a "
-            "run can seek in it. Give the data set itself, not a loader or a stream."
+            "run can seek in it. Give the data set itself, not a loader; or an IterableDataset."
         )
     if not len(dataset):
         raise DataError(f"The {split} data has no rows.")
@@ -40,9 +49,8 @@ def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLo
     workers = config.train.workers
     gpus = len(gpus_for(config.parallel, world.device)) if split == "train" else 1
     maker: Any = InPortions(task, gpus) if gpus > 1 else task
-    return BatchLoader(
-        maker, split, dataset, lengths, splitter, config.seed, world.rank, workers, pinned
-    )
+    kind = StreamLoader if isinstance(dataset, Stream) else BatchLoader
+    return kind(maker, split, dataset, lengths, splitter, config.seed, world.rank, workers, pinned)
 
 
 def make_sampler(
@@ -51,6 +59,8 @@ def make_sampler(
     """`saved` is the part "run" of the checkpoint that is resumed, whose kind of order is kept."""
     if isinstance(dataset, MixedRows):
         return mixture_sampler(dataset, config, reached)
+    if isinstance(dataset, Stream):
+        return StreamSampler.of(config.train.batch_size, config.seed)
     computed = has_computed_order(saved) if saved else needs_computed_order(dataset)
     return Sampler(len(dataset), config.train.batch_size, config.seed, computed)
 

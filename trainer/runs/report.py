@@ -16,6 +16,7 @@ from trainer.registry import Entry
 from trainer.runs.folder import Summary
 from trainer.runs.mixture import sources_table
 from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes
+from trainer.runs.streams import describe_stream
 from trainer.task import Task
 from trainer.training.precision import gain_from_half_precision
 from trainer.training.state import Training
@@ -188,6 +189,8 @@ def _length(training: Training) -> str:
     sampler, progress = training.sampler, training.progress
     if progress.mix_phases:
         return f"{training.total_steps:,}"
+    if training.stream:
+        return describe_stream(training.stream, training.total_steps)
     left = (training.total_steps - progress.step) / sampler.steps_per_epoch
     epochs = counted(round(progress.rows_seen / sampler.rows + left, 2), "epoch")
     each = f"{counted(sampler.rows, 'row')} in {counted(sampler.steps_per_epoch, 'step')}"

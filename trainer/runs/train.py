@@ -99,6 +99,9 @@ def _build_or_resume(recipes: Recipes, world: World, claimed: ClaimedFolder) -> 
         raise ConfigError(f"train.stop_after={stop_after} has passed: the run is at step {step}.")
     if checkpoint is None:
         calibrate(training)
+    elif training.stream:
+        with long_job("finding its place in the stream"):
+            training.stream.catch_up()
     return training
 
 

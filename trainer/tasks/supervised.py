@@ -67,9 +67,15 @@ class Supervised(Task):
         from torch.utils.data import Subset
 
         from trainer.data.permutation import SelectedRows, computed_hold_out
+        from trainer.data.stream_reader import is_stream
 
         if split == "val" and not self._held_out:
             return _checked(self._val(), "task.val") if self._val else None
+        if self._held_out and is_stream(self._rows):
+            raise ConfigError(
+                "task.train is a stream, from which no rows can be held out. "
+                "Give task.val, or task.val_fraction=0."
+            )
         if not self._held_out or not hasattr(self._rows, "__getitem__"):
             return self._rows
         if len(self._rows) < 2:
@@ -135,6 +141,10 @@ class Supervised(Task):
 
 
 def _checked(rows: Any, key: str) -> Any:
+    from trainer.data.stream_reader import is_stream
+
+    if is_stream(rows):
+        return rows
     has_rows = hasattr(rows, "__getitem__") and hasattr(rows, "__len__") and len(rows)
     if has_rows and not (isinstance(first := rows[0], tuple | list) and len(first) > 1):
         raise DataError(

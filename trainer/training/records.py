@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from trainer.data.loader import RankBatch
 from trainer.data.sampler import Sampler
+from trainer.data.stream_loader import StreamSampler
 from trainer.loggers.base import Logger, Record, StepFigures
 from trainer.parallel.device import peak_memory
 from trainer.parallel.engine import Engine
@@ -56,13 +57,14 @@ class Recorder:
         loss = window.weighted_loss / window.weight if window.weight else math.nan
         with engine.using_weights("The task's train_metrics"):
             own_metrics = loggable(engine.task.train_metrics(engine.model, loss))
+        epoch = progress.rows_seen / self.sampler.rows
         of_sources = self.sampler.source_epochs(progress.rows_seen)
         record = {
             "train/loss": loss,
             **own_metrics,
             **rates,
             "grad_norm": grad_norm,
-            "epoch": progress.rows_seen / self.sampler.rows,
+            **({} if isinstance(self.sampler, StreamSampler) else {"epoch": epoch}),
             **{f"epoch/{name}": epochs for name, epochs in of_sources.items()},
             "ms_per_batch": 1000 * window.seconds / window.steps,
             "rows_per_second": window.rows / window.seconds,

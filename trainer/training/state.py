@@ -12,6 +12,8 @@ from trainer.checkpoint.format import Checkpoint
 from trainer.config.schema import Config
 from trainer.data.loader import BatchLoader
 from trainer.data.sampler import Sampler
+from trainer.data.stream import SAME_EACH_TIME, Stream
+from trainer.errors import TrainingFailed
 from trainer.optim.state import NamedOptimizerState
 from trainer.parallel.engine import Engine
 from trainer.schedulers.schedule import Schedule
@@ -56,6 +58,9 @@ class Training:
             "train": len(self.loader),
             "val": len(self.evaluator.loader) if self.evaluator else 0,
         }
+        self.stream = self.loader.dataset if isinstance(self.loader.dataset, Stream) else None
+        if self.stream:
+            del self.rows["train"]
         self.monitored = dict(vars(self.monitor)) if self.monitor else None
         self.ema = WeightAverage(self.model, train.ema) if train.ema else None
         self.optimizer_state = NamedOptimizerState(self.model, self.optimizer)
@@ -85,6 +90,7 @@ class Training:
             "schedule": self.schedule.state_dict(),
             "callbacks": {name: each.state_dict() for name, each in self.callbacks.items()},
             **{name: part.state_dict() for name, part in self._optional_parts().items()},
+            **({"stream": self._place_in(self.stream)} if self.stream else {}),
         }
 
     def restore(
@@ -108,6 +114,17 @@ class Training:
         for name, state in checkpoint.read("callbacks").items():
             if name in self.callbacks and f"callbacks.{name}" not in stale:
                 self.callbacks[name].load_state_dict(state)
+        if self.stream and "stream" in checkpoint.parts:
+            self.stream.resume_from(checkpoint.read("stream"))
+
+    def _place_in(self, stream: Stream) -> dict[str, Any]:
+        place = stream.state_at(self.progress.rows_seen)
+        if len(set(self.world.gather(place["checksum"]))) > 1:
+            raise TrainingFailed(
+                f"By step {self.progress.step}, the processes read different rows, so it was not "
+                f"saved. {SAME_EACH_TIME}"
+            )
+        return place
 
     def _optional_parts(self) -> dict[str, Any]:
         parts = {

@@ -40,6 +40,8 @@ def _on_waiting(profile: Profile, training: Training) -> Iterator[str]:
         fix = f"train.workers={wanted} loads rows while the model computes"
         if profile.seconds["loading"] < 1e-3:
             fix = "It is too little for workers to gain by. A TensorDataset is the quickest to read"
+        elif training.stream:
+            fix = "Workers do not read a stream. Move slow work into collate, and add train.workers"
         elif wanted <= workers:
             fix = "No core is left for more train.workers, so prepare the rows before the run"
         yield f"Loading takes {share:.0%} of a step. {fix}."
