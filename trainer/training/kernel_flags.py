@@ -30,10 +30,8 @@ def kernel_flags(deterministic: bool) -> Iterator[None]:
 def _only_deterministic_kernels() -> Iterator[None]:
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    timed_convolutions, had_workspace = (
-        torch.backends.cudnn.benchmark,
-        CUBLAS_WORKSPACE in os.environ,
-    )
+    timed_convolutions = torch.backends.cudnn.benchmark
+    had_workspace = CUBLAS_WORKSPACE in os.environ
     # With warn_only, fused attention would keep its faster backward pass.
     torch.use_deterministic_algorithms(True, warn_only=False)
     torch.backends.cudnn.benchmark = False  # Timings would pick the kernel.
