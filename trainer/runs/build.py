@@ -85,7 +85,8 @@ def build(
     with task._deferring_weights() if sharding else nullcontext():
         model = build_model(task, config.seed)
     if config.init_from and reached is None:
-        start_from(config.init_from, task, model)
+        # A live run may save between two ranks' looks, and their shards must not be mixed.
+        world.require_same({"init_from's step": start_from(config.init_from, task, model)})
     check_model(model, precision)
     choices = choose(config, task, model, train, precision, world, saved)
     loaders = [train, val] if val else [train]

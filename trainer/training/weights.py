@@ -37,8 +37,8 @@ def load_exactly(task: Task, model: nn.Module, weights: Mapping[str, Any], advic
     _load_and_verify(model, weights, advice)
 
 
-def start_from(run: str, task: Task, model: nn.Module) -> None:
-    """`init_from`: takes the weights that fit, and names those that do not."""
+def start_from(run: str, task: Task, model: nn.Module) -> int:
+    """`init_from`: takes the weights that fit, and names those that do not. Returns their step."""
     checkpoint = find_weights(run, None)
     source = f"step {checkpoint.step} of {run}" if is_remote(run) else checkpoint.path
     assets = checkpoint.read("assets") if "assets" in checkpoint.parts else {}
@@ -65,6 +65,7 @@ def start_from(run: str, task: Task, model: nn.Module) -> None:
     for names, fate in ((fresh, "start afresh"), (unused, "of that run are not used")):
         if names:
             log.warning("init_from: %d tensors %s: %s", len(names), fate, first_few(names, 4))
+    return checkpoint.step
 
 
 def _load_and_verify(model: nn.Module, weights: Mapping[str, Any], advice: str) -> None:

@@ -73,7 +73,7 @@ class DeferredTensor(Tensor):
         tensor._source = source
         return tensor
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"DeferredTensor({list(self.shape)}, {self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -99,7 +99,9 @@ class DeferredTensor(Tensor):
         return materialised(self).numpy(force=force)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if any(isinstance(each, cls) for each in written_arguments(func, args, kwargs)):
             return _write(func, args, kwargs)
@@ -177,6 +179,9 @@ def _write(func: Any, args: Any, kwargs: Any) -> DeferredTensor:
     target, *others = args
     if len(written_arguments(func, args, kwargs)) > 1 or "out" in kwargs:
         raise NotImplementedError(f"{func} cannot write into a weight that is not yet loaded.")
+    if func is aten.set_.source_Tensor:  # torch's parametrizations do this, for LoRA on experts.
+        target.data = others[0]
+        return target
     if torch.Tag.inplace_view in func.tags:
         raise NotImplementedError(f"{func} cannot reshape a weight that is not yet loaded.")
     values, geometry = target._source, _Geometry.of(target)

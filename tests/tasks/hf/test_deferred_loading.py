@@ -73,8 +73,9 @@ def compare(built):
     [
         ("classify", "bert", "tied", [], ("classifier", "pooler")),
         ("classify", "gpt2", "tied", ["task.lora=2"], ("lora_", "score")),
-        ("causal_lm", "mixtral", "untied", [], ()),  # Its experts are fused as they are loaded.
-        ("causal_lm", "gemma2", "tied", ["task.lora=2"], ("lora_",)),
+        # Its experts are fused as they are loaded, and adapted by a parametrization.
+        ("causal_lm", "mixtral", "untied", ["task.lora=2"], ("lora_",)),
+        ("causal_lm", "gemma2", "tied", [], ()),
         ("causal_lm", "llama", "tied", ["task.from_scratch=true"], ()),
         ("seq2seq", "t5", "differing", [], ()),
         ("seq2seq", "bart", "tied", ["task.gradient_checkpointing=true"], ()),

@@ -20,20 +20,26 @@ from trainer.utils.deferred import materialised
 # It takes either tensors or the names of files. The public arguments do not allow both a model's
 # name and its tensors, and without the name transformers would not look for its other files.
 _LOADER = "_load_pretrained_model"
+_ARGUMENTS = {"model", "state_dict", "checkpoint_files"}
+_LOADS_WHOLE = "Each process loads the whole model before it is sharded: %s."
 
 
 @contextmanager
 def weights_left_in_files() -> Iterator[None]:
     from transformers import PreTrainedModel
 
-    declared, load = vars(PreTrainedModel)[_LOADER], getattr(PreTrainedModel, _LOADER)
+    declared, load = vars(PreTrainedModel).get(_LOADER), getattr(PreTrainedModel, _LOADER, None)
+    if load is None or not inspect.signature(load).parameters.keys() >= _ARGUMENTS:
+        log.warning(_LOADS_WHOLE, "this version of transformers loads it in an unknown way")
+        yield
+        return
 
     def load_deferred(*args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(load).bind(*args, **kwargs)
         model = call.arguments["model"]
         paths = [Path(name) for name in call.arguments["checkpoint_files"]]
         if reason := _why_whole(model, paths):
-            log.warning("Each process loads the whole model before it is sharded: %s.", reason)
+            log.warning(_LOADS_WHOLE, reason)
             return load(*args, **kwargs)
         tensors = {name: each for path in paths for name, each in _tensors_in(path).items()}
         call.arguments["state_dict"] = tensors
