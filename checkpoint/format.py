@@ -95,6 +95,10 @@ class Checkpoint:
     def parts(self) -> list[str]:
         return [name.removesuffix(".json") for name in self.files if name.endswith(".json")]
 
+    @property
+    def is_sharded(self) -> bool:
+        return any(".shard-" in name for name in self.files)
+
     def libraries(self) -> dict[str, str]:
         """The versions that it was saved with."""
         return dict(read_manifest(self.path)["libraries"])

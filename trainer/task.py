@@ -180,6 +180,15 @@ class Task(ABC):
         """Switches to computing real tokens only, or else returns why it cannot."""
         return "only the Hugging Face tasks can do without padding"
 
+    def _check_shardable(self) -> None:  # noqa: B027
+        """Refuses settings that FSDP cannot train with."""
+
+    def _before_planning(self, checkpoint: Any) -> None:  # noqa: B027
+        """Lets `build_model` do without the real weights. A planned resume gives its checkpoint."""
+
+    def _before_merging(self) -> None:  # noqa: B027
+        """Says that `build_model` is for an export of the whole model."""
+
     def _answer_validation_row(self, model: Any, row: Any) -> AnsweredPrompt:
         """Writes greedily from the row's prompt. Tasks that override it take `eval.samples`."""
         raise NotImplementedError

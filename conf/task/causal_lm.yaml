@@ -24,6 +24,7 @@ task:
   lora_alpha: null     # twice the rank unless set
   lora_dropout: null
   lora_targets: null   # endings of layer names; null takes every linear layer in the blocks
+  base_dtype: fp32     # with lora, how the frozen weights are held: fp32, bf16 or nf4
   gradient_checkpointing: false
 train:
   epochs: 3

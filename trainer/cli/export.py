@@ -41,7 +41,7 @@ def _export_into(folder: Path, trained: TrainedRun, adapter: bool) -> None:
     if trained.config.task.get(GIVEN_AS_OBJECT) and not adapter:
         write_weights(read_all(final_weights(trained.checkpoint)), folder)
     else:
-        task, model = trained.load()
+        task, model = trained.load(merging=not adapter)
         task.export(model, folder, adapter)
     if not any(folder.glob("*config.json")):  # A Hugging Face folder describes itself.
         (folder / "config.yaml").write_text(as_yaml(trained.config.saved()), encoding="utf-8")

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.training.state import Training
+from trainer.utils.deferred import DeferredTensor, materialised
+from trainer.utils.torch_compat import tree_map_only
 
 
 def measure_memory(training: Training) -> dict[str, int | None]:
@@ -39,6 +41,10 @@ def _optimizer_state(training: Training) -> int | None:
         for parameter in group["params"]:
             alike[n, parameter.shape, parameter.dtype].append(parameter)
     for first, *_ in alike.values():
+        if isinstance(first, DeferredTensor):  # A fused step needs real memory.
+            torch.utils.swap_tensors(first, nn.Parameter(materialised(first)))
+        if first in optimizer.state:
+            optimizer.state[first] = tree_map_only(Tensor, materialised, optimizer.state[first])
         first.grad = torch.ones_like(first)
     try:
         optimizer.step()

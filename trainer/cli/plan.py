@@ -33,6 +33,7 @@ from trainer.training.precision import Precision
 from trainer.training.state import Training
 from trainer.utils.console import log, logging_from, print_result, progress
 from trainer.utils.files import user_path
+from trainer.utils.parameters import count_parameters
 
 MOST_CURVES = 8
 # An epoch of a very large data set has too many steps to follow the schedule through them all.
@@ -52,7 +53,8 @@ def plan(request: RunRequest, plot: Path | None, as_json: bool) -> None:
     config = request.config
     device = choose_device(config.device)
     recipes = Recipes.read(config)
-    training, origin = _build(recipes, request)
+    with recipes.task._deferring_weights():
+        training, origin = _build(recipes, request)
     warn_of_idle_settings(request, recipes, training)
     processes = config.parallel.nproc or 1
     training.loader.splitter = replace(training.loader.splitter, ranks=processes)
@@ -90,10 +92,12 @@ def _build(
     world = World(torch.device("cpu"))  # The GPU may be busy with the very run in question.
     if request.origin is None:
         _warn_if_occupied(request)
+        recipes.task._before_planning(None)
         return build(recipes, world), None
     checkpoint = None
     try:
         checkpoint = find_checkpoint(request.origin, "last")
+        recipes.task._before_planning(checkpoint)
         with logging_from(logging.WARNING):  # The plan lists the changes itself.
             training = resume(recipes, world, checkpoint)
         changes = Changes.between(checkpoint.read("run")["config"], recipes.config)
@@ -159,7 +163,7 @@ def _values(
         **({"mix": sources} if (sources := sources_of(training)) else {}),
         "batch_size": training.sampler.batch_size,
         "processes": training.loader.splitter.ranks,
-        "parameters": sum(each.numel() for each in training.model.parameters()),
+        "parameters": count_parameters(training.model),
         "groups": groups_of(training),
         "memory": memory,
         "changes": {key: {"old": old, "new": new} for key, (old, new) in changes.items()},

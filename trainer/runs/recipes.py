@@ -47,6 +47,8 @@ class Recipes:
         scheduler = read_scheduler(config.sched)
         _try_together(optimizer, scheduler, config)
         task = task or make_task(config)
+        if config.parallel.name == "fsdp":
+            task._check_shardable()
         _check_state_methods(task)
         check_samples(config, task)
         check_mixture(config, task)

@@ -23,6 +23,7 @@ from trainer.training.state import Training
 from trainer.training.step import Choices
 from trainer.utils.console import console, log
 from trainer.utils.formatting import counted, duration, named_values, shown
+from trainer.utils.parameters import count_parameters
 from trainer.utils.validation import parameters_of
 
 MOST_GROUPS_SHOWN = 8
@@ -164,7 +165,7 @@ def layout(engine: str, ranks: int, config: Config) -> list[str]:
 
 
 def _parameter_count(training: Training) -> str:
-    total = sum(parameter.numel() for parameter in training.model.parameters())
+    total = count_parameters(training.model)
     trained = sum(group["parameters"] for group in groups_of(training))
     return f"{total:,} parameters" + (f", of which {trained:,} train" if trained < total else "")
 

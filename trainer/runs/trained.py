@@ -1,6 +1,7 @@
 """Opens a run after training, for `trainer eval`, `predict` and `export`."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +56,19 @@ class TrainedRun:
     def changes(self) -> Changes:
         return Changes.between(self.saved["config"], self.config)
 
-    def load(self) -> tuple[Task, nn.Module]:
+    def load(self, merging: bool = False) -> tuple[Task, nn.Module]:
+        """`merging` is for an export of the whole model, and not of its adapters."""
         task = make_task(self.config)
         task.restore(self.checkpoint.read("assets"))
         if hasattr(task, "load_state_dict") and "task" in self.checkpoint.parts:
             task.load_state_dict(self.checkpoint.read("task"))
-        model = build_model(task, self.config.seed)
+        if merging:
+            task._before_merging()
+        # A user's own export may do what a weight that is still in its file cannot.
+        is_shipped = type(task).export.__module__.startswith("trainer.")
+        in_pieces = merging and is_shipped and self.checkpoint.is_sharded
+        with task._deferring_weights() if in_pieces else nullcontext():
+            model = build_model(task, self.config.seed)
         weights = final_weights(self.checkpoint)
         task._tie_as_in_checkpoint(model, weights)
         load_exactly(task, model, weights, "Remove the overrides that change the model.")

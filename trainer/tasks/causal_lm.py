@@ -99,7 +99,8 @@ class CausalLM(PretrainedTask):
         from trainer.tasks.hf.unlearnt import warn_of_unlearnt_closing
 
         forms: dict[type, Any] = {type(each): each for each in self.splits.preprocessors()}
-        warns = self.lora and not (self._restored or self.splits.older_run)
+        is_new = not (self._restored or self.splits.older_run)
+        warns = self.lora and is_new and not self.model_loader.stands_in
         for form in forms.values():
             if warns and not form.reads_documents:
                 warn_of_unlearnt_closing(model, form)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from trainer.config.roles import OlderRuns, Role
 from trainer.data.rows import Column, ColumnRequest, Row, RowSource, fold
@@ -67,6 +67,7 @@ class PretrainedTask(Task):
     lora_alpha: Positive | None = None
     lora_dropout: Annotated[Fraction | None, Role.TRAINING_ONLY] = None
     lora_targets: str | list[str] | None = None
+    base_dtype: Annotated[Literal["fp32", "bf16", "nf4"], Role.FIXED, OlderRuns("fp32")] = "fp32"
     gradient_checkpointing: Annotated[bool, Role.TRAINING_ONLY] = False
     seed: int = 0
 
@@ -94,7 +95,12 @@ class PretrainedTask(Task):
         self.model_source = source = ModelSource(self.model, self.revision, self.config)
         lora = Lora.of(self.lora, self.lora_alpha, self.lora_dropout, self.lora_targets)
         self.model_loader = ModelLoader(
-            source, self.model_kind, lora, self.gradient_checkpointing, self.from_scratch
+            source,
+            self.model_kind,
+            lora,
+            self.gradient_checkpointing,
+            self.from_scratch,
+            self.base_dtype,
         )
         self._source_tasks = mix = self._read_mix()
         if mix:
@@ -172,6 +178,15 @@ class PretrainedTask(Task):
             yield
         finally:
             self.model_loader.defers = False
+
+    def _check_shardable(self) -> None:
+        if self.base_dtype == "nf4":
+            raise ConfigError(
+                "FSDP cannot shard 4-bit weights. Use parallel=ddp, or task.base_dtype=bf16."
+            )
+
+    def _before_planning(self, checkpoint: Checkpoint | None) -> None:
+        self.model_loader.use_stand_ins(checkpoint.stored("model") if checkpoint else ())
 
     def dataset(self, split: str) -> Any:
         return self.splits.rows(split)
@@ -306,6 +321,9 @@ class PretrainedTask(Task):
         request = ColumnRequest(self.preprocessor.input_columns, self.columns, other_columns=True)
         for rows in rows_to_predict(path, request, self.preprocessor.optional_columns):
             yield from map(_with_answer, rows, self.predict_rows(model, rows, sampling))
+
+    def _before_merging(self) -> None:
+        self.model_loader.base_dtype = "fp32"
 
     def export(self, model: Any, folder: Path, adapter: bool) -> None:
         for preprocessor in self.splits.preprocessors():

@@ -8,7 +8,9 @@ import torch
 from torch.optim import Optimizer
 
 from trainer.callback import Callback
+from trainer.checkpoint.deferred import defer_all
 from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.stored import StoredTensor
 from trainer.config.schema import Config
 from trainer.data.loader import BatchLoader
 from trainer.data.sampler import Sampler
@@ -27,6 +29,7 @@ from trainer.training.progress import Progress
 from trainer.training.spikes import SpikeWatch
 from trainer.training.step import Choices, Stepper
 from trainer.training.weights import load_exactly
+from trainer.utils.deferred import is_deferred
 
 START_ANEW = "To start a new run from these weights, use init_from= in place of resume=."
 
@@ -102,6 +105,8 @@ class Training:
         `same_rates`, the new hyperparameters apply and the new schedule is followed to this step.
         """
         own_part = self.engine.own_part
+        if is_deferred(self.model):  # It is a plan's, which reads no matrix before it is used.
+            own_part = _left_in_its_file
         load_exactly(self.task, self.model, checkpoint.stored("model"), START_ANEW)
         self.optimizer_state.load_state_dict(checkpoint.read("optimizer", own_part), same_rates)
         if same_rates:
@@ -134,3 +139,7 @@ class Training:
             "task": self.task if hasattr(self.task, "state_dict") else None,
         }
         return {name: part for name, part in parts.items() if part is not None}
+
+
+def _left_in_its_file(key: str, saved: StoredTensor) -> torch.Tensor:
+    return defer_all({key: saved})[key]

@@ -24,6 +24,7 @@ from trainer.utils.torch_compat import is_sharded, local_shard, shard_offsets
 
 
 def load_exactly(task: Task, model: nn.Module, weights: Mapping[str, Any], advice: str) -> None:
+    weights = defer_all(weights) if is_deferred(model) else weights
     wanted = task.weights_to_save(model)
     faults = [f"it lacks {name}" for name in wanted if name not in weights]
     faults += [f"the model has no {name}" for name in weights if name not in wanted]

@@ -1,4 +1,4 @@
-"""Lists and replaces the tensors of a model."""
+"""Counts and replaces the tensors of a model."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -30,3 +30,13 @@ def replace_tensors(model: nn.Module, new: Callable[[str, Tensor], Tensor]) -> N
             tensor = nn.Parameter(tensor.detach(), old.requires_grad)
         for owner, _, attribute in places:
             setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(vars(each).get("_counts_as", each.numel()) for each in model.parameters())
+
+
+def count_as(packed: nn.Parameter, count: int) -> nn.Parameter:
+    """Notes how many of the model's parameters a quantised tensor stands for."""
+    vars(packed)["_counts_as"] = count
+    return packed

@@ -58,7 +58,8 @@ def chunked_cross_entropy(
 ) -> Tensor:
     """The mean of cross_entropy(transform(linear(hidden, weight, bias)), targets)."""
     kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    own = torch.promote_types(hidden.dtype, weight.dtype)  # A frozen weight may be held in bf16.
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else own
     learns = torch.is_grad_enabled()
     with torch.autocast(kind, enabled=False):
         return _ChunkedCrossEntropy.apply(hidden, weight, bias, targets, transform, dtype, learns)

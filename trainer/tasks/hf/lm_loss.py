@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from trainer.tasks.hf.chunked_loss import LogitTransform, chunked_cross_entropy
+from trainer.tasks.hf.frozen_base import NarrowLinear
 from trainer.tasks.hf.loss import Batch, Loss
 from trainer.tasks.hf.preprocessor import Preprocessor
 from trainer.tasks.hf.tokens import TokenRow
@@ -160,7 +161,7 @@ def _own_output(model: Any, batch: Batch) -> Any:
 
 def _may_change_logits(model: Any, projection: nn.Module) -> bool:
     """Chunks bypass whatever a subclass or a callback has put around the projection."""
-    return type(projection) is not nn.Linear or any(
+    return type(projection) not in (nn.Linear, NarrowLinear) or any(
         "forward" in vars(module) or any(hook is not _keep_wanted for hook in forward_hooks(module))
         for module in (model, projection)
     )

@@ -1,7 +1,7 @@
 """Loads the model that trains, with optional LoRA, and says what checkpoints keep of it."""
 
-import copy
 import warnings
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,15 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.data.hub import first_line
 from trainer.errors import CheckpointError, ConfigError, DataError
-from trainer.tasks.hf.config_changes import check_in_force, differences
+from trainer.tasks.hf.architecture import check_changed_model, on_meta_device
+from trainer.tasks.hf.config_changes import differences
 from trainer.tasks.hf.deferred_loading import weights_left_in_files
+from trainer.tasks.hf.frozen_base import (
+    check_base_dtype,
+    check_narrowed_model,
+    narrow_frozen_weights,
+)
 from trainer.tasks.hf.lora import LORA_VERSION, Lora
+from trainer.tasks.hf.pieces import merged_when_read
 from trainer.tasks.hf.random_weights import RandomWeights
 from trainer.tasks.hf.source import ModelSource, quiet
-from trainer.tasks.hf.ties import names_of_shared, save_with_true_ties
+from trainer.tasks.hf.stand_ins import fill_with_stand_ins
+from trainer.tasks.hf.ties import save_with_true_ties
 from trainer.utils.console import log
+from trainer.utils.deferred import is_deferred, materialised
+from trainer.utils.memory import return_freed_memory
+from trainer.utils.parameters import replace_tensors
 
 
 @dataclass(eq=False)
@@ -30,9 +40,12 @@ class ModelLoader:
     lora: Lora | None
     gradient_checkpointing: bool
     from_scratch: bool = False
+    base_dtype: str = "fp32"
 
     def __post_init__(self) -> None:
+        check_base_dtype(self.base_dtype, self.lora is not None)
         self.facts: dict[str, str] = {}
+        self.stands_in = False  # The weights are then random ones that take no memory.
         self.defers = False  # The weights are then read only when they are used.
         self._new_layers: list[str] = []
         self._restored: dict[str, Any] = {}
@@ -45,14 +58,18 @@ class ModelLoader:
         import transformers
 
         auto = getattr(transformers, f"AutoModelFor{self.kind}")
+        if self.defers or self.base_dtype != "fp32":  # Each pass then makes and frees every weight.
+            return_freed_memory()
         if self.source.changes and not self._restored:
-            self._check_changes(auto, config)
-        if self._restored and not self.lora:  # The checkpoint has every weight.
-            model = self._without_weights(auto, config)
+            check_changed_model(auto, config, self.source, self.from_scratch)
+        if self.stands_in or (self._restored and not self.lora):  # Its checkpoint has every weight.
+            model = self._with_stand_ins(auto, config)
         elif self.from_scratch:
             model = self._with_random_weights(auto, config)
         else:
             model = self._with_weights(auto, config)
+        if self.base_dtype == "fp32":  # Otherwise they are read once it is known which are frozen.
+            self._read_weights(model)
         self._base_tokens = _steering_tokens(model)
         largest_id = max(largest_id, self.source.pad_id)
         size = getattr(model.get_input_embeddings(), "num_embeddings", None)
@@ -79,54 +96,64 @@ class ModelLoader:
             self.source.stored_config.to_dict(), self.source.config.to_dict()
         ):
             self.facts["config"] = ", ".join(changed)
-        if self._new_layers:
+        if self._new_layers and not self.stands_in:
             self.facts["new layers"] = ", ".join(self._new_layers)
         if self.lora:
             head = _head_modules(model) if trains_head else []
             whole = _outermost([*head, *self._new_layers])
-            model = self.lora.wrap(model, self.kind, whole, revision, self.lora_version)
+            base, model = (
+                model,
+                self.lora.wrap(model, self.kind, whole, revision, self.lora_version),
+            )
             self.facts["LoRA"] = self.lora.describe(model)
+            if self.base_dtype != "fp32":
+                narrow_frozen_weights(base, self.base_dtype, self.stands_in)
+                self._read_weights(base)
+                check_narrowed_model(base, self.base_dtype)
+                self.facts["LoRA"] += f"; the base is held in {self.base_dtype}"
         return model.train()
 
-    def _check_changes(self, auto: Any, config: Any) -> None:
-        """Refuses a `task.config` that gives no model, or one that the weights would not fit."""
-        check_in_force(config, self.source.changes, "the task")
-        stored, tokens = self.source.stored_config, len(self.source.tokenizer)
-        before, now = (getattr(c.get_text_config(), "vocab_size", 0) for c in (stored, config))
-        if now < min(before, tokens):
-            raise ConfigError(
-                f"task.config.vocab_size is {now:,}, but the tokenizer of {self.source.name} has "
-                f"{tokens:,} tokens. For fewer, save another tokenizer beside a config.json."
-            )
-        try:
-            changed = _on_meta_device(auto, self.source.config)
-        except Exception as error:  # Each architecture has checks of its own.
-            raise ConfigError(
-                f"task.config: transformers cannot build this model: {first_line(error)}"
-            ) from None
-        if not self.from_scratch and (fault := _misfit(_on_meta_device(auto, stored), changed)):
-            raise ConfigError(
-                f"With this task.config, the weights of {self.source.name} no longer fit: {fault}. "
-                "Add task.from_scratch=true for random weights, or remove that change."
-            )
+    def use_stand_ins(self, saved_names: Iterable[str]) -> None:
+        """Without the weights, only a LoRA checkpoint's names can tell which layers they lack."""
+        self.stands_in = True
+        whole = [name.split(".modules_to_save.") for name in saved_names]
+        layers = [parts[0].removeprefix("base_model.model.") for parts in whole if len(parts) > 1]
+        self._new_layers = list(dict.fromkeys(layers))
+
+    def _read_weights(self, model: Any) -> None:
+        if not self.defers:
+            replace_tensors(model, lambda _, tensor: materialised(tensor))
 
     def _with_random_weights(self, auto: Any, config: Any) -> Any:
-        vars(config).pop("quantization_config", None)  # It describes the weights that are not used.
-        try:
-            model, template = (_on_meta_device(auto, config) for _ in range(2))
-        except ValueError as error:
-            raise DataError(
-                f"task.model: {self.source.name} cannot be built: {first_line(error)}"
-            ) from None
-        # The generator was seeded with the run's seed for building the model.
-        RandomWeights(template, torch.initial_seed()).fill(model, self.defers)
+        model, first_values = self._empty_model(auto, config)
+        first_values.fill(model, self.defers)
         return model
+
+    def _with_stand_ins(self, auto: Any, config: Any) -> Any:
+        from transformers import GenerationConfig
+
+        model, first_values = self._empty_model(auto, config)
+        fill_with_stand_ins(model, first_values)
+        if self.source.copy and (self.source.copy / "generation_config.json").is_file():
+            with quiet():
+                model.generation_config = GenerationConfig.from_pretrained(self.source.copy)
+        return model
+
+    def _empty_model(self, auto: Any, config: Any) -> tuple[Any, RandomWeights]:
+        vars(config).pop("quantization_config", None)  # It describes weights that are not used.
+        with self.source.loading():
+            model, template = (on_meta_device(auto, config) for _ in range(2))
+        # The generator was seeded with the run's seed for building the model.
+        return model, RandomWeights(template, torch.initial_seed())
 
     def _with_weights(self, auto: Any, config: Any) -> Any:
         if self._restored:
             self.source.require(self._restored["base"])
         location = self.source.location(weights=True)
-        with self.source.loading(), weights_left_in_files() if self.defers else nullcontext():
+        # A file that transformers converts would stay mapped beside the result until the end.
+        is_converted = self.base_dtype != "fp32" or config.dtype in (torch.bfloat16, torch.float16)
+        unread = weights_left_in_files() if self.defers or is_converted else nullcontext()
+        with self.source.loading(), unread:
             model, report = auto.from_pretrained(
                 **location,
                 config=config,
@@ -146,16 +173,6 @@ class ModelLoader:
                 "Save the model again with save_pretrained."
             )
         self._new_layers = list(dict.fromkeys(key.rpartition(".")[0] for key in new))
-        return model
-
-    def _without_weights(self, auto: Any, config: Any) -> Any:
-        from transformers import GenerationConfig
-
-        assert self.source.copy
-        with quiet():
-            model = auto.from_config(config, dtype=torch.float32)
-            if (self.source.copy / "generation_config.json").is_file():
-                model.generation_config = GenerationConfig.from_pretrained(self.source.copy)
         return model
 
     def fingerprint(self) -> dict[str, str]:
@@ -227,7 +244,11 @@ class ModelLoader:
                 (folder / "README.md").unlink(missing_ok=True)  # It is peft's blank model card.
                 self._save_generation_config(model, folder)
             else:
-                whole = model.merge_and_unload() if self.lora else model
+                whole = model
+                if self.lora:
+                    whole = (
+                        merged_when_read(model) if is_deferred(model) else model.merge_and_unload()
+                    )
                 # transformers leaves out Marian's position tables, though it lets them train.
                 whole._keys_to_ignore_on_save = set()
                 save_with_true_ties(whole, folder)
@@ -245,24 +266,6 @@ class ModelLoader:
                 "GenerationConfig.from_pretrained(FOLDER)`, or export without --adapter.",
                 " and ".join(changed),
             )
-
-
-def _on_meta_device(auto: Any, config: Any) -> Any:
-    with quiet(), torch.device("meta"):
-        return auto.from_config(copy.deepcopy(config), dtype=torch.float32)
-
-
-def _misfit(stored: Any, changed: Any) -> str | None:
-    """What `changed` needs and `stored` lacks. It may leave tensors out, as with fewer layers."""
-    shapes = {name: list(tensor.shape) for name, tensor in stored.state_dict().items()}
-    for name, tensor in changed.state_dict().items():
-        if name not in shapes:
-            return f"they have no {name}"
-        if list(tensor.shape) != shapes[name]:
-            return f"{name} is {shapes[name]} there and {list(tensor.shape)} here"
-    if names_of_shared(stored) != names_of_shared(changed):
-        return "other tensors are tied"
-    return None
 
 
 def _steering_tokens(model: Any) -> dict[str, set[int | None]]:

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.tasks.hf.pieces import save_in_pieces
+from trainer.utils.deferred import is_deferred
+
 
 def untie_where_different(model: Any, weights: Mapping[str, Any]) -> None:
     """Splits each shared parameter into as many as a checkpoint's `weights` has for it."""
@@ -37,17 +40,24 @@ def save_with_true_ties(model: Any, folder: Path) -> None:
     Other programs believe the config, and would drop the output table.
     """
     head, config = model.get_output_embeddings(), model.config
+    state = model.state_dict(keep_vars=is_deferred(model))
     if head is None or head.weight is model.get_input_embeddings().weight:
-        model.save_pretrained(folder)
+        _save(model, state, folder)
         return
     config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
-    state = model.state_dict()
     # That setting also parts an encoder's table from the decoder's, so each needs a copy of its
     # own. The T5 family is the exception: it always ties what the file does not hold twice.
     if not type(config).from_dict(config.to_dict()).tie_word_embeddings:
         for names in names_of_shared(model):
             state |= {name: state[name].clone() for name in names[1:]}
-    model.save_pretrained(folder, state_dict=state)
+    _save(model, state, folder)
+
+
+def _save(model: Any, state: dict[str, Any], folder: Path) -> None:
+    if is_deferred(model):
+        save_in_pieces(model, state, folder)
+    else:
+        model.save_pretrained(folder, state_dict=state)
 
 
 def names_of_shared(model: nn.Module) -> list[list[str]]:
