@@ -23,6 +23,7 @@ WORK = 1e9  # The trial's tokens times the model's parameters, unless two rows a
 TOKENS_OF_A_ROW = 4  # This is assumed where a task gives no lengths.
 GATED_SEEDS = 16  # They find noise that comes in one pass of five, 97 times in 100.
 LARGEST_PROBE = 1 << 16  # The gradients of small tensors are quick to compute, and tell as much.
+MOST_COMPARED = 1 << 18  # About so many values are compared. LoRA's probes can have millions.
 
 Labels = tuple[float, ...]
 
@@ -248,7 +249,9 @@ class _Trial:
         with self.dropout.using(masks):
             self._loss(loaded).backward()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.probes]
-        flat = torch.cat([each.to_dense().flatten().cpu().double() for each in gradients])
+        # The stride is odd, so that it does not keep to the same columns.
+        stride = sum(each.numel() for each in gradients) // MOST_COMPARED | 1
+        flat = torch.cat([each.to_dense().flatten()[::stride].cpu().double() for each in gradients])
         return _PassResult(loaded.weight, flat, masks, generator_states(self.device))
 
 
