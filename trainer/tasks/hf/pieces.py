@@ -23,13 +23,14 @@ def save_in_pieces(model: Any, state: Mapping[str, Tensor], folder: Path) -> Non
     Each piece goes through `save_pretrained`, which gives the tensors their published names.
     """
     pieces = list(_pieces(model, state))
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for number, names in enumerate(pieces, 1):
         read = {tensor: materialised(tensor).detach() for tensor in {state[name] for name in names}}
         piece = {name: read[state[name]] for name in names}
         size += sum(tensor.nbytes for tensor in read.values())
         del read
-        # It would delete the earlier pieces, if they had their final names.
+        # This would delete the earlier pieces, if they had their final names yet.
         model.save_pretrained(folder, state_dict=piece, max_shard_size=size + 1)
         del piece
         if len(pieces) == 1:
