@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trainer.checkpoint.stored import Piece, StoredTensor, TensorFile
+from trainer.checkpoint.stored import StoredTensor, TensorFile, TensorPiece
 from trainer.utils.deferred import deferred, materialised
 from trainer.utils.torch_compat import position_in_file
 
@@ -37,14 +37,16 @@ def defer_zip(path: Path, on_meta: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
     def in_file(tensor: Tensor) -> Tensor:
         count = torch.Size([tensor.untyped_storage().nbytes() // tensor.element_size()])
-        storage = _deferred(_whole(Piece(file, position_in_file(tensor), count, tensor.dtype, [0])))
+        storage = _deferred(
+            _whole(TensorPiece(file, position_in_file(tensor), count, tensor.dtype, [0]))
+        )
         view = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return view if view.ndim > 1 else materialised(view)
 
     return {name: in_file(tensor) for name, tensor in on_meta.items()}
 
 
-def _whole(piece: Piece) -> StoredTensor:
+def _whole(piece: TensorPiece) -> StoredTensor:
     return StoredTensor(piece.shape, piece.dtype, [piece])
 
 

@@ -52,14 +52,14 @@ class TensorFile:
         """For a file of shards, where each starts in its whole tensor."""
         return dict(json.loads(self._header[0]["__metadata__"]["offsets"]))
 
-    def piece(self, key: str, offsets: Sequence[int] | None = None) -> "Piece":
+    def piece(self, key: str, offsets: Sequence[int] | None = None) -> "TensorPiece":
         entries, origin = self._header
         entry = entries[key]
         shape, dtype = list(entry["shape"]), getattr(torch, _DTYPES[entry["dtype"]])
         if entry["dtype"] == "F4":  # The header counts values, and torch counts pairs of them.
             shape[-1] //= 2
         start = origin + entry["data_offsets"][0]
-        return Piece(self, start, torch.Size(shape), dtype, offsets or [0] * len(shape))
+        return TensorPiece(self, start, torch.Size(shape), dtype, offsets or [0] * len(shape))
 
     def read_into(self, target: Tensor, start: int) -> None:
         with self._lock:
@@ -70,7 +70,7 @@ class TensorFile:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorPiece:
     """A tensor of one file, which is a whole tensor or one rank's shard of it."""
 
     file: TensorFile
@@ -110,7 +110,7 @@ class StoredTensor:
 
     shape: torch.Size
     dtype: torch.dtype
-    pieces: Sequence[Piece]
+    pieces: Sequence[TensorPiece]
 
     @property
     def nbytes(self) -> int:

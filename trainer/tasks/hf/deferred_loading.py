@@ -21,7 +21,7 @@ from trainer.utils.deferred import materialised
 # name and its tensors, and without the name transformers would not look for its other files.
 _LOADER = "_load_pretrained_model"
 _ARGUMENTS = {"model", "state_dict", "checkpoint_files"}
-_LOADS_WHOLE = "Each process loads the whole model before it is sharded: %s."
+_LOADS_WHOLE = "Each process first loads the whole model: %s."
 
 
 @contextmanager
