@@ -13,7 +13,7 @@ import torch
 
 import trainer
 from tests.parallel import group
-from tests.poisoned import POISONED, ROW, STEP, Regression, each_step, plain_loop, rows_of
+from tests.poisoned import ORDER, POISONED, ROW, STEP, Regression, each_step, plain_loop, rows_of
 from tests.release.answers import FIXTURES
 from tests.tiny_models import tiny_model, write_jsonl
 from tests.toys import records, resume, snapshot, train
@@ -169,6 +169,24 @@ def test_the_row_on_which_the_loss_raised_comes_first(tmp_path):
     found = replayed(tmp_path, STEP)
     assert [each["row"] for each in found["rows"] if each["error"]] == [found["rows"][0]["row"]]
     assert (found["rows"][0]["row"], found["compared"]["last"]) == (ROW, STEP - 1)
+
+
+class Streamed(Regression):
+    def dataset(self, split):
+        rows = super().dataset(split)
+
+        class InOrder(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return (rows[index] for index in ORDER)
+
+        return InOrder() if rows else None
+
+
+def test_a_row_of_a_stream_goes_by_its_place(tmp_path):
+    words = [f"task.name={__name__}.Streamed", "train.steps=60", "train.workers=1"]
+    train(tmp_path, *POISONED, *words, "checkpoint.every=40", "train.skip_spikes=8")
+    assert_exact(found := replayed(tmp_path, 32 + STEP))
+    assert (found["from_step"], found["rows"][0]["row"]) == (40, 256 + ORDER.tolist().index(ROW))
 
 
 def test_it_follows_the_cap_after_memory_ran_out(tmp_path):
