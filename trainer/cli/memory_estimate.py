@@ -42,7 +42,7 @@ def _optimizer_state(training: Training) -> int | None:
             alike[n, parameter.shape, parameter.dtype].append(parameter)
     for first, *_ in alike.values():
         if isinstance(first, DeferredTensor):  # A fused step needs real memory.
-            torch.utils.swap_tensors(first, nn.Parameter(materialised(first)))
+            torch.utils.swap_tensors(first, nn.Parameter(materialised(first).clone()))
         if first in optimizer.state:
             optimizer.state[first] = tree_map_only(Tensor, materialised, optimizer.state[first])
         first.grad = torch.ones_like(first)

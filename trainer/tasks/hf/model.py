@@ -133,7 +133,7 @@ class ModelLoader:
         from transformers import GenerationConfig
 
         model, first_values = self._empty_model(auto, config)
-        fill_with_stand_ins(model, first_values)
+        fill_with_stand_ins(model, first_values, shared=self.defers)
         if self.source.copy and (self.source.copy / "generation_config.json").is_file():
             with quiet():
                 model.generation_config = GenerationConfig.from_pretrained(self.source.copy)

@@ -12,18 +12,26 @@ from torch import Tensor, nn
 
 from trainer.errors import ConfigError
 from trainer.tasks.hf.random_weights import RandomWeights
-from trainer.utils.deferred import deferred
+from trainer.utils.deferred import deferred, materialised
 from trainer.utils.parameters import replace_tensors
 
 POOL = 65_521  # It is prime, so that the rows of a matrix differ.
 USUAL_DEVIATION = 0.02
 
 
-def fill_with_stand_ins(model: nn.Module, first_values: RandomWeights) -> None:
-    """For a model on the meta device. Norms, biases and buffers get their usual first values."""
+def fill_with_stand_ins(model: nn.Module, first_values: RandomWeights, shared: bool) -> None:
+    """For a model on the meta device. Norms, biases and buffers get their usual first values.
+
+    With `shared`, every matrix is read from the same memory, so a pass need not make them all
+    anew. That suits only a model which stays deferred.
+    """
+    largest = max(each.numel() for each in model.parameters()) if shared else 0
+    memory = materialised(stand_in([largest], torch.float32))
 
     def value(name: str, empty: Tensor) -> Tensor:
         if isinstance(empty, nn.Parameter) and empty.ndim > 1:
+            if shared and empty.dtype == memory.dtype:
+                return deferred(empty, lambda start, stop: memory[start:stop])
             return stand_in(empty.shape, empty.dtype)
         try:
             return first_values[name]
