@@ -30,6 +30,15 @@ TRAIN = (
     "sched=constant device=cpu log.to=[]"
 )
 LORA = f"{TRAIN} task.lora=8"
+# A callback ends these with status 2 when they have loaded everything, before a step or a save.
+LOAD_IN_4 = "parallel=fsdp parallel.nproc=4 callbacks.end._target_=ending.Ending"
+ENDING = """
+import trainer.errors
+
+class Ending(trainer.Callback):
+    def on_start(self, run):
+        raise trainer.errors.ConfigError("Everything is loaded.")
+"""
 # The runs that some cases start from, by their folders.
 RUNS = {"single": TRAIN, "sharded": f"{TRAIN} parallel=fsdp parallel.nproc=2"}
 
@@ -49,6 +58,8 @@ CASES = {
     "lora": Case(f"{LORA} run_dir=out"),
     "lora-bf16": Case(f"{LORA} task.base_dtype=bf16 run_dir=out", 0.7),
     "lora-nf4": Case(f"{LORA} task.base_dtype=nf4 run_dir=out"),
+    "fsdp-start": Case(f"{TRAIN} {LOAD_IN_4} run_dir=out", 0.5),
+    "fsdp-resume": Case(f"resume=sharded {LOAD_IN_4} run_dir=out", 0.5, "sharded"),
     "plan": Case(f"plan {TRAIN}"),
 }
 
@@ -62,9 +73,10 @@ def peak_of(arguments: list[str], folder: Path) -> int:
             [sys.executable, *arguments], cwd=folder, env=environment, stdout=log, stderr=log
         )
         _, status, usage = os.wait4(process.pid, 0)
-        if code := os.waitstatus_to_exitcode(status):
-            log.seek(0)
-            sys.exit(f"{' '.join(arguments)} ended with status {code}:\n{log.read()}")
+        log.seek(0)
+        code, output = os.waitstatus_to_exitcode(status), log.read()
+        if code and "Everything is loaded." not in output:
+            sys.exit(f"{' '.join(arguments)} ended with status {code}:\n{output}")
     return usage.ru_maxrss * 1024
 
 
@@ -72,6 +84,7 @@ def measure(case: Case, folder: Path) -> int:
     if case.needs and not (folder / case.needs).exists():
         peak_of(["-m", "trainer", *RUNS[case.needs].split(), f"run_dir={case.needs}"], folder)
     shutil.rmtree(folder / "out", ignore_errors=True)
+    (folder / "ending.py").write_text(ENDING)
     return peak_of(["-m", "trainer", *case.command.split()], folder)
 
 
