@@ -61,7 +61,9 @@ def write_part(folder: Path, name: str, part: Encoded, rank: int) -> FileChecksu
     return {path.name: _describe_file(path) for path in written}
 
 
-def write_manifest(folder: Path, step: int, best_step: int | None, files: FileChecksums) -> None:
+def write_manifest(
+    folder: Path, step: int, best_step: int | None, files: FileChecksums, keeps_first: bool = False
+) -> None:
     manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "step": step,
@@ -69,6 +71,8 @@ def write_manifest(folder: Path, step: int, best_step: int | None, files: FileCh
         "libraries": library_versions(),
         "files": files,
     }
+    if keeps_first:
+        manifest["keeps_first"] = True
     manifest["checksum"] = _checksum_of_manifest(manifest)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="ascii")
     sync(folder / MANIFEST)

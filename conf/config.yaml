@@ -39,6 +39,7 @@ eval:
   monitor: null      # the metric for best, plateau and patience; null takes the task's
   mode: null         # min or max; known for the shipped metrics
   batch_size: null   # null takes train.batch_size
+  at_start: false    # also evaluate before the first step, which cannot be the best
   samples: 0         # validation prompts to answer and show at each evaluation
 
 checkpoint:

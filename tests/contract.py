@@ -6,20 +6,31 @@ A task joins with an entry in `TASKS`: its data, and how plain transformers scor
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import transformers as hf
+from PIL import Image
+from pytest import approx
 
 import trainer
 from tests.release.answers import evaluation, printed
-from tests.tiny_models import reviews, sums, write_jsonl
+from tests.tiny_models import (
+    pictures,
+    preferences,
+    questions,
+    reviews,
+    sentences,
+    sums,
+    write_jsonl,
+)
 from trainer.checkpoint import load_weights
 from trainer.tasks.hf.source import quiet
 
-NEW_TOKENS = 4
+NEW_TOKENS, BATCH = 4, 3
 SHORT_RUN = [
     *("device=cpu", "log.to=[]", "eval.every=null", "sched=constant"),
-    *("train.steps=2", "train.batch_size=3", "checkpoint.every=1"),
+    *("train.steps=2", f"train.batch_size={BATCH}", "checkpoint.every=1"),
 ]
 
 
@@ -55,33 +66,124 @@ def written_answer(model, tokenizer, row, new_tokens=NEW_TOKENS):
     return {"predicted_text": tokenizer.decode(tokens[start:], skip_special_tokens=True)}
 
 
+def tagger_loss(model, tokenizer, row):
+    """A word's tag is on the first of the tokens that it adds to the sentence."""
+    inputs = tokenizer(" ".join(row["tokens"]), return_tensors="pt")
+    labels, start = torch.full_like(inputs.input_ids, -100), 0
+    for word, tag in zip(row["tokens"], row["tags"], strict=True):
+        labels[0, inputs.char_to_token(start)] = model.config.label2id[tag]
+        start += len(word) + 1
+    return model(inputs.input_ids, labels=labels).loss, len(row["tags"])
+
+
+def tagger_answer(model, tokenizer, row):
+    inputs, starts = tokenizer(" ".join(row["tokens"]), return_tensors="pt"), [0]
+    for word in row["tokens"][:-1]:
+        starts.append(starts[-1] + len(word) + 1)
+    best = model(inputs.input_ids).logits[0, list(map(inputs.char_to_token, starts))].argmax(-1)
+    return {"predicted_tags": [model.config.id2label[number] for number in best.tolist()]}
+
+
+def image_loss(model, processor, row):
+    label = torch.tensor([model.config.label2id[row["label"]]])
+    return model(**processor(Image.open(row["image"]), return_tensors="pt"), labels=label).loss, 1
+
+
+def image_answer(model, processor, row):
+    (best,) = hf.pipeline("image-classification", model, image_processor=processor)(
+        row["image"], top_k=1
+    )
+    return {"predicted_label": best["label"], "predicted_score": approx(best["score"], abs=1e-5)}
+
+
+def vector_of(model, tokenizer, text):
+    return model(tokenizer(text, return_tensors="pt").input_ids).last_hidden_state[0].mean(0)
+
+
+def embedding_losses(model, tokenizer, rows, base):
+    """The rows are taken as many at a time as a step has."""
+    for group in (rows[:BATCH], rows[BATCH:]):
+        queries, passages = (
+            torch.stack([vector_of(model, tokenizer, row[key]) for row in group]) for key in rows[0]
+        )
+        scores = 20 * torch.cosine_similarity(queries[:, None], passages, dim=-1)
+        yield torch.nn.functional.cross_entropy(scores, torch.arange(len(group))), len(group)
+
+
+def embedding_answer(model, tokenizer, row):
+    return {
+        "predicted_vector": approx(vector_of(model, tokenizer, row["query"]).tolist(), abs=1e-4)
+    }
+
+
+def preference_losses(model, tokenizer, rows, base):
+    reference = hf.AutoModelForCausalLM.from_pretrained(base)
+
+    def log_prob(of, row, side):
+        loss, tokens = causal_loss(of, tokenizer, row | {"response": row[side]})
+        return -loss * tokens
+
+    for row in rows:
+        gains = [
+            log_prob(model, row, s) - log_prob(reference, row, s) for s in ("chosen", "rejected")
+        ]
+        yield -torch.nn.functional.logsigmoid(0.1 * (gains[0] - gains[1])), 1
+
+
+def row_by_row(loss):
+    return lambda model, tokenizer, rows, base: [loss(model, tokenizer, row) for row in rows]
+
+
 @dataclass(frozen=True)
 class Contract:
     auto: type
     rows: Callable
-    loss: Callable  # It gives a row's mean loss and its weight.
+    losses: Callable  # It gives the mean loss and the weight of each row, or group of rows.
     answer: Callable  # It gives the fields that `predict` adds to a row.
     settings: tuple = ()
     predict_flags: tuple = ()
+    reader: type = hf.AutoTokenizer
 
 
 WRITES = (f"--max-new-tokens={NEW_TOKENS}",)
 PAIR = ("task.prompt=prompt", "task.response=response")
 TASKS = {
     "classify": Contract(
-        hf.AutoModelForSequenceClassification, reviews, classifier_loss, classifier_answer
+        hf.AutoModelForSequenceClassification,
+        reviews,
+        row_by_row(classifier_loss),
+        classifier_answer,
     ),
-    "causal_lm": Contract(hf.AutoModelForCausalLM, sums, causal_loss, written_answer, PAIR, WRITES),
-    "seq2seq": Contract(hf.AutoModelForSeq2SeqLM, sums, seq2seq_loss, written_answer, (), WRITES),
+    "causal_lm": Contract(
+        hf.AutoModelForCausalLM, sums, row_by_row(causal_loss), written_answer, PAIR, WRITES
+    ),
+    "seq2seq": Contract(
+        hf.AutoModelForSeq2SeqLM, sums, row_by_row(seq2seq_loss), written_answer, (), WRITES
+    ),
+    "tag": Contract(
+        hf.AutoModelForTokenClassification, sentences, row_by_row(tagger_loss), tagger_answer
+    ),
+    "embed": Contract(hf.AutoModel, questions, embedding_losses, embedding_answer),
+    "dpo": Contract(
+        hf.AutoModelForCausalLM, preferences, preference_losses, written_answer, (), WRITES
+    ),
+    "classify_images": Contract(
+        hf.AutoModelForImageClassification,
+        pictures,
+        row_by_row(image_loss),
+        image_answer,
+        reader=hf.AutoImageProcessor,
+    ),
 }
 
 
 def check_contract(task, model, folder, *words):
     """Trains two steps and checks all that comes of them. Returns the loss as each gives it."""
     contract, run, resumed = TASKS[task], folder / "run", folder / "resumed"
-    val = contract.rows(4, seed=1)
+    rows = partial(pictures, folder / "images") if contract.rows is pictures else contract.rows
+    val = rows(4, seed=1)
     val_file = write_jsonl(folder / "val.jsonl", val)
-    data = [f"task.train={write_jsonl(folder / 'train.jsonl', contract.rows(6))}"]
+    data = [f"task.train={write_jsonl(folder / 'train.jsonl', rows(6))}"]
     data += [f"task.val={val_file}", *contract.settings]
     chosen = [f"task={task}", f"task.model={model}", *data, *SHORT_RUN, *words]
     summary = trainer.run([*chosen, f"run_dir={run}"])
@@ -101,11 +203,11 @@ def check_contract(task, model, folder, *words):
     with quiet(), torch.no_grad():
         plain, report = contract.auto.from_pretrained(folder / "export", output_loading_info=True)
         assert not any(report.values()), report
-        tokenizer = hf.AutoTokenizer.from_pretrained(folder / "export")
-        losses = [contract.loss(plain, tokenizer, row) for row in val]
+        tokenizer = contract.reader.from_pretrained(folder / "export")
+        losses = list(contract.losses(plain, tokenizer, val, model))
         expected = [contract.answer(plain, tokenizer, row) for row in val]
     exported = sum(float(loss) * weight for loss, weight in losses) / sum(w for _, w in losses)
     torch.testing.assert_close(exported, scores["val/loss"], rtol=1e-5, atol=1e-5)
     for line, fields in zip(answers.splitlines(), expected, strict=True):
-        assert json.loads(line).items() >= fields.items(), (line, fields)
+        assert {key: json.loads(line)[key] for key in fields} == fields
     return {"run": scores["val/loss"], "eval": evaluated["val/loss"], "export": exported}

@@ -64,6 +64,23 @@ def tiny_model(folder, kind="bert", *, dropout=0.0, seed=0, **settings):
     return save_model(folder, model_class, config, tokenizer, seed)
 
 
+def tiny_vision_model(folder, kind="vit"):
+    """A vit or a resnet for images of 16 x 16, with its image processor."""
+    import transformers as hf
+
+    if kind == "vit":
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        config = hf.ViTConfig(image_size=16, patch_size=8, intermediate_size=32, **sizes)
+        model_class, processor = hf.ViTForImageClassification, hf.ViTImageProcessorPil(size=16)
+    else:
+        config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1])
+        model_class, processor = (
+            hf.ResNetForImageClassification,
+            hf.ConvNextImageProcessorPil(size=16),
+        )
+    return save_model(folder, model_class, config, processor)
+
+
 def save_model(folder, model_class, config, tokenizer, seed=0):
     from trainer.tasks.hf.source import quiet
 
@@ -131,6 +148,61 @@ def sums(count, seed=0):
         response = " ".join(NUMBERS[start + 1 :][:4])
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
         rows.append({"prompt": prompt, "response": response, "messages": turns})
+    return rows
+
+
+def preferences(count, seed=0):
+    """The right way to count on is chosen over a mood."""
+    pairs = zip(sums(count, seed), reviews(count, seed), strict=True)
+    return [
+        {"prompt": a["prompt"], "chosen": a["response"], "rejected": b["text"]} for a, b in pairs
+    ]
+
+
+def questions(count, seed=0, negatives=False):
+    """Every passage is different, from its first word on."""
+    rows = []
+    for number, (a, b) in enumerate(zip(reviews(count, seed), sums(count, seed), strict=True)):
+        row = {"query": b["prompt"], "positive": f"{NUMBERS[number]} {a['text']}"}
+        rows.append(
+            row | ({"negative": f"so {NUMBERS[number]} {b['response']}"} if negatives else {})
+        )
+    return rows
+
+
+def sentences(count, seed=0):
+    """A word of mood is an entity, together with a `very` before it."""
+    chance, rows = random.Random(seed), []
+    for _ in range(count):
+        words = []
+        for _ in range(chance.randint(1, 4)):
+            kind, is_strong = chance.choice(["good", "bad"]), chance.random() < 0.5
+            words += [
+                (word, "O")
+                for word in chance.choices(["the", "it", "is", ","], k=chance.randint(0, 3))
+            ]
+            words += (
+                [("very", "B-bad"), ("sad", "I-bad")]
+                if is_strong
+                else [({"good": "fine", "bad": "poor"}[kind], f"B-{kind}")]
+            )
+        rows.append({"tokens": [word for word, _ in words], "tags": [tag for _, tag in words]})
+    return rows
+
+
+def pictures(folder, count, seed=0):
+    """Writes noisy images of uneven size, in a folder for each colour."""
+    import numpy as np
+    from PIL import Image
+
+    draw, rows = np.random.default_rng(seed), []
+    for number in range(count):
+        label = ("red", "green", "blue")[number % 3]
+        pixels = draw.integers(0, 128, (20 + number, 24, 3), np.uint8)
+        pixels[..., number % 3] += 127
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path := folder / label / f"{seed}-{number:02}.png")
+        rows.append({"image": str(path), "label": label})
     return rows
 
 

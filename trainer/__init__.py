@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from trainer.haystack import get_scheduler, initialize_optimizer, optimize_model
     from trainer.registry import register_optimizer, register_scheduler, register_task
     from trainer.runs.launch import run
-    from trainer.task import Task
+    from trainer.task import JointTask, Task
+    from trainer.tasks.pretrained import PretrainedTask
 
 __all__ = [
     "Callback",
+    "JointTask",
+    "PretrainedTask",
     "Task",
     "TrainerError",
     "get_scheduler",
@@ -38,7 +41,8 @@ _MODULES = {
     "haystack": ["get_scheduler", "initialize_optimizer", "optimize_model"],
     "registry": ["register_optimizer", "register_scheduler", "register_task"],
     "runs.launch": ["run"],
-    "task": ["Task"],
+    "task": ["JointTask", "Task"],
+    "tasks.pretrained": ["PretrainedTask"],
 }
 
 

@@ -96,7 +96,10 @@ class Registry:
     def _contents(self, source: str) -> dict[str, Any]:
         if source == LOCAL:
             plugins = importlib.metadata.entry_points(group=f"trainer.{self.kind}s")
-            return {point.name: f"{point.module}.{point.attr}" for point in plugins} | self.local
+            theirs = {point.name: f"{point.module}.{point.attr}" for point in plugins}
+            # A plugin may be older than the shipped task of its name, and then keeps that name.
+            own = {k: v for k, v in self.local.items() if k not in theirs or v not in _NEWER_TASKS}
+            return theirs | own
         try:
             module = importlib.import_module(self.libraries[source])
         except ImportError:
@@ -185,6 +188,7 @@ SCHEDULERS = Registry(
 # A shipped task is conf/task/NAME.yaml and the TASK of trainer/tasks/NAME.py.
 _TASK_FILES = sorted(each.name for each in files("trainer.conf").joinpath("task").iterdir())
 SHIPPED_TASKS = [name.removesuffix(".yaml") for name in _TASK_FILES if name != "custom.yaml"]
+_NEWER_TASKS = [f"trainer.tasks.{name}.TASK" for name in ("classify_images", "dpo", "embed", "tag")]
 
 TASKS = Registry(
     "task",

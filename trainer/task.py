@@ -10,13 +10,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainer.errors import ConfigError
 from trainer.utils.console import log
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+    LossOutput = Tensor | tuple[Tensor, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Task(ABC):
     A task with `state_dict` and `load_state_dict` is saved in each checkpoint.
     """
 
+    splittable: ClassVar[bool] = True  # With False, every step is one pass in one process.
+
     @abstractmethod
     def build_model(self) -> nn.Module:
         """A new model. The seed is set before this call."""
@@ -57,8 +61,11 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def loss(self, model: Any, batch: Any) -> Tensor:
-        """The ordinary mean loss of a batch that is already on the model's device."""
+    def loss(self, model: Any, batch: Any) -> LossOutput:
+        """The ordinary mean loss of a batch that is already on the model's device.
+
+        It may also be `(loss, {name: mean})`, whose further means are logged as train/NAME.
+        """
 
     # Training
 
@@ -85,11 +92,18 @@ class Task(ABC):
     def after_update(self, model: Any) -> None:  # noqa: B027
         """Runs after each update, without gradients: the place for a constraint such as a clamp."""
 
+    def frozen_models(self) -> Mapping[str, nn.Module]:
+        """Models that the loss uses but does not train, such as a teacher, by name.
+
+        The trainer moves them to the device and casts them. Checkpoints do not hold them.
+        """
+        return {}
+
     # Metrics
 
     def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         """A validation batch's mean loss, and what `metrics` needs, with one entry per row."""
-        return self.loss(model, batch), {}
+        return loss_alone(self.loss(model, batch)), {}
 
     def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
         """Metrics of the whole validation set, from the outputs of `evaluate` in row order."""
@@ -203,6 +217,67 @@ class Task(ABC):
     def _settings_that_cut_rows(self) -> Sequence[str]:
         """The settings that decide which text is in which row, and so what is held out."""
         return ()
+
+    def _has_test_data(self) -> bool:
+        """Whether to ask for `dataset("test")`. A user's task expects only two splits."""
+        return False
+
+    def _reference_scores(self) -> Any:
+        """A `ReferenceScores`, if the loss compares the model with what it was at step 0."""
+        return None
+
+    def _see_validation(self, outputs: Mapping[str, Tensor]) -> None:  # noqa: B027
+        """Gets the outputs of the run's own evaluations, before `metrics` does."""
+
+    def _take_tuning(self, assets: dict[str, Any]) -> None:  # noqa: B027
+        """Takes from a checkpoint's assets what `_see_validation` had chosen by then."""
+
+    def _judge_best(self, metrics: Mapping[str, Any]) -> None:  # noqa: B027
+        """Warns at the end of a run if these, of its best step, look better than they are."""
+
+    def _report_by_class(self, outputs: Mapping[str, Tensor]) -> Any:
+        """A `ClassReport` of an evaluation's outputs, if the task has classes."""
+        return None
+
+    def _predict_all_scores(self) -> None:
+        """From now on, a prediction has every class's probability."""
+        raise ConfigError("--scores needs a run of task=classify or task=classify_images.")
+
+
+class JointTask(Task):
+    """A task whose loss couples the rows of a step, as in-batch negatives do.
+
+    Write `encode_rows` and `joint_loss` in place of `loss`. The loss then sees all the rows of a
+    step, however the step is split over micro-batches and processes.
+    """
+
+    @abstractmethod
+    def encode_rows(self, model: Any, batch: Any) -> dict[str, Tensor]:
+        """Tensors with an entry for each row, which depends on that row alone."""
+
+    @abstractmethod
+    def joint_loss(self, encodings: dict[str, Tensor]) -> LossOutput:
+        """The loss of a whole step, from the encodings of its rows in their order."""
+
+    def loss(self, model: Any, batch: Any) -> LossOutput:
+        return self.joint_loss(self.encode_rows(model, batch))
+
+    def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """`metrics` gets the encodings, and val/loss is computed from them too."""
+        encodings = self.encode_rows(model, batch)
+        return loss_alone(self.joint_loss(encodings)), encodings
+
+
+def loss_and_metrics(output: Any) -> tuple[Any, Mapping[str, Any] | None]:
+    """Takes apart what `Task.loss` returns."""
+    match output:
+        case (loss, Mapping() as metrics):
+            return loss, metrics
+    return output, None
+
+
+def loss_alone(output: Any) -> Any:
+    return loss_and_metrics(output)[0]
 
 
 def write_weights(state: Mapping[str, Any], folder: Path) -> None:

@@ -5,6 +5,7 @@ task:
   train: ???           # a file, folder, glob, list of them, or hf://OWNER/NAME
   val: null
   val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+  test: null           # scored once at the end, with the best weights
   mix: null            # in place of train: {NAME: {train, weight, ...}} for each source
   text: null           # a column of documents to pack into blocks: text unless set. Or...
   prompt: null         # ...two columns, of which only the response is trained on, or...

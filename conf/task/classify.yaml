@@ -5,10 +5,14 @@ task:
   train: ???           # a file, folder, glob, list of them, or hf://OWNER/NAME
   val: null
   val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+  test: null           # scored once at the end, with the best weights
   mix: null            # in place of train: {NAME: {train, weight, ...}} for each source
   text: text           # a column, or two as [a,b]
-  label: label
-  kind: auto           # classes or regression; auto takes numbers with fractions for regression
+  label: label         # a column, or one of 0 and 1 for each label as [a,b,c]
+  kind: auto           # classes, regression or multi_label; auto takes fractions for regression
+  label_separator: null  # with multi_label, what splits a cell of labels: a comma unless set
+  class_weights: null  # balanced, or {NAME: WEIGHT}
+  label_smoothing: 0.0
   columns: null        # the column names of a file without a header
   max_length: null     # in tokens; 512 unless set, or the limit of the model if lower
   revision: null       # a branch, tag or commit of a model on the Hub

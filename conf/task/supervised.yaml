@@ -4,5 +4,6 @@ model: ???           # an nn.Module
 train: ???           # a Dataset of (input, target)
 val: null
 val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+test: null           # scored once at the end, with the best weights
 loss:
   _target_: torch.nn.CrossEntropyLoss

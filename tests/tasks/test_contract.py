@@ -15,6 +15,7 @@ import trainer
 from tests.architectures import ARCHITECTURES, TABLES, names, tiny_architecture
 from tests.contract import SHORT_RUN, TASKS, check_contract
 from tests.release.answers import evaluation, printed
+from tests.tiny_models import tiny_vision_model
 from trainer.checkpoint import load_weights
 from trainer.registry import SHIPPED_TASKS
 
@@ -47,15 +48,36 @@ def cases():
                     yield task, name, tables, lora
 
 
+# These build on the same loading and export, so by default they get a few architectures.
+FURTHER_TASKS = {
+    "tag": (["bert", "roberta", "llama"], ["distilbert", "modernbert", "gpt2", "qwen3"]),
+    "embed": (["bert", "mpnet", "qwen3"], ["roberta", "modernbert", "distilbert", "llama"]),
+    "dpo": (["gpt2", "gemma2"], names("decoder")),
+    "classify_images": (["vit", "resnet"], []),
+}
+
+
+def further_cases():
+    everything = bool(os.environ.get("ALL_COMBINATIONS"))
+    for task, (usual, others) in FURTHER_TASKS.items():
+        for number, name in enumerate(dict.fromkeys([*usual, *(others if everything else ())])):
+            for lora in (False, True):
+                if everything or lora == number % 2:
+                    yield task, name, "tied", lora
+
+
 def test_every_shipped_task_is_in_the_suite():
     assert {*TASKS, *WITHOUT_A_PRETRAINED_MODEL} == set(SHIPPED_TASKS)
 
 
-@pytest.mark.parametrize(("task", "name", "tables", "lora"), list(cases()))
+@pytest.mark.parametrize(("task", "name", "tables", "lora"), [*cases(), *further_cases()])
 def test_resume_eval_export_and_predict_agree(tmp_path, task, name, tables, lora):
-    model = tiny_architecture(tmp_path / "base", name, tables)
+    if task == "classify_images":
+        model = tiny_vision_model(tmp_path / "base", name)
+    else:
+        model = tiny_architecture(tmp_path / "base", name, tables)
     check_contract(task, model, tmp_path, *(LORA if lora else FULL))
-    if task != "classify":
+    if task in ("causal_lm", "seq2seq"):
         config = json.loads((tmp_path / "export/config.json").read_text())
         assert config.get("tie_word_embeddings", True) == (tables == "tied")
 

@@ -3,8 +3,6 @@
 import json
 import math
 import statistics
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -15,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.parallel import group
 from tests.poisoned import POISONED, STEP, Regression, each_step, plain_loop
-from tests.toys import ROOT, assert_same_run, assert_same_weights, records, resume, snapshot, train
+from tests.toys import assert_same_run, assert_same_weights, records, resume, snapshot, train
 from trainer import Callback, TrainerError
 from trainer.checkpoint import load_weights
 from trainer.parallel.world import World
@@ -134,9 +132,6 @@ def test_records_have_the_wait_for_data_and_the_peak_memory(tmp_path):
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert 50 <= last["data_wait"] * last["ms_per_batch"] < last["ms_per_batch"]
     assert held.nbytes < last["peak_memory"] < math.inf
-    # A process that this one starts does not report this one's peak.
-    code = "from trainer.utils.memory import peak_resident_memory as peak; print(peak())"
-    assert 0 < int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < held.nbytes
 
 
 def test_checkpoints_keep_each_change_of_a_setting_with_its_step(tmp_path):

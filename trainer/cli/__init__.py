@@ -91,13 +91,21 @@ def _dispatch(given: Namespace, started: float) -> int:
         case "eval":
             from trainer.cli.evaluate import evaluate
 
-            evaluate(given.run, given.checkpoint, given.overrides)
+            evaluate(given.run, given.checkpoint, given.overrides, given.report, given.plot)
         case "predict":
             from trainer.cli.predict import predict
             from trainer.task import Sampling
 
             files, sampling = (given.input, given.output), Sampling(**given.sampling)
-            predict(given.run, given.checkpoint, given.overrides, given.prompt, *files, sampling)
+            predict(
+                given.run,
+                given.checkpoint,
+                given.overrides,
+                given.prompt,
+                *files,
+                sampling,
+                given.scores,
+            )
         case "export":
             from trainer.cli.export import export
 

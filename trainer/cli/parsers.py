@@ -229,6 +229,8 @@ def _compare(parser: CommandParser) -> None:
 def _eval(parser: CommandParser) -> None:
     parser.add_run()
     parser.add_overrides("task.val=test.csv", config_dir=False)
+    parser.add_argument("--report", action="store_true", help="add each class's scores and mix-ups")
+    parser.add_plot("the confusion matrix")
 
 
 def _predict(parser: CommandParser) -> None:
@@ -237,6 +239,7 @@ def _predict(parser: CommandParser) -> None:
     parser.add_argument("--prompt", metavar="TEXT", help="one text to continue or to classify")
     parser.add_argument("--input", metavar="FILE", help="a file of rows")
     parser.add_argument("--output", metavar="FILE", help=".csv, .tsv, .jsonl or .json; else stdout")
+    parser.add_argument("--scores", action="store_true", help="add every class's probability")
     parser.add_argument("--max-new-tokens", type=float, metavar="N", help="how much to generate")
     parser.add_argument(
         "--temperature", type=float, metavar="T", help="0 takes the likeliest token"

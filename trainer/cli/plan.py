@@ -93,13 +93,13 @@ def _build(
     if request.origin is None:
         _warn_if_occupied(request)
         recipes.task._before_planning(None)
-        return build(recipes, world), None
+        return build(recipes, world, to_train=False), None
     checkpoint = None
     try:
         checkpoint = find_checkpoint(request.origin, "last")
         recipes.task._before_planning(checkpoint)
         with logging_from(logging.WARNING):  # The plan lists the changes itself.
-            training = resume(recipes, world, checkpoint)
+            training = resume(recipes, world, checkpoint, to_train=False)
         changes = Changes.between(checkpoint.read("run")["config"], recipes.config)
         return training, ResumePoint(checkpoint.path, changes, _unchanged_rates(checkpoint))
     except (DamagedCheckpoint, FileNotFoundError):

@@ -27,6 +27,7 @@ def predict(
     source: str | None,
     output: str | None,
     sampling: Sampling,
+    all_scores: bool = False,
 ) -> None:
     existing = [Path(each) for each in (source, output) if each and Path(each).exists()]
     if len(existing) == 2 and Path.samefile(*existing):
@@ -34,6 +35,8 @@ def predict(
     trained = TrainedRun.open("predict", run, which, words)
     device = choose_device(trained.config.device)
     task, model = trained.load()
+    if all_scores:
+        task._predict_all_scores()
     choose_after_training(trained.config, task, model.to(device), trained.checkpoint.read("run"))
     seed_everything(derive(trained.config.seed, "predict"), device)
     precision = Precision(trained.config.amp, device)

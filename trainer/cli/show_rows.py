@@ -47,7 +47,7 @@ def show_rows(request: RunRequest, count: int, step: int | None, as_json: bool) 
 
     viewer = task._rows_for_show(dataset) or RowViewer(dataset, getattr(task, "tokenizer", None))
     indices = _rows_of_step(step, dataset, config, checkpoint) if step else viewer.first(count)
-    rows = [viewer.show(index) for index in indices]
+    rows = [sequence for index in indices for sequence in viewer.sequences(index)]
     if as_json:
         for row in rows:
             print(json.dumps(json_safe(_fields(row))))
@@ -115,7 +115,10 @@ def _print(rows: list[ShownRow]) -> None:
     if any(row.trained for row in rows):
         log.info("The trained tokens are %s.", "highlighted" if in_colour else "between [[ and ]]")
     for row in rows:
-        label = "" if row.label is None else f"  label: {row.label}"
+        names = " ".join(row.label) if isinstance(row.label, list) else row.label
+        label = ("" if names is None else f"  label: {names}") + (
+            f"  {row.role}" if row.role else ""
+        )
         heading = _legible(f"--- {row.source}{label}").replace("\n", "\\n")
         pieces = [(_legible(text), trained) for text, trained in row.pieces]
         if in_colour:

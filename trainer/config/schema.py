@@ -18,6 +18,9 @@ from trainer.utils.validation import Count, NotNegative, Positive, Rule, Whole, 
 DIRECTIONS = {
     **dict.fromkeys(("loss", "bpc", "perplexity"), "min"),
     **dict.fromkeys(("accuracy", "f1", "mcc", "pearson", "spearman"), "max"),
+    **dict.fromkeys(("auc", "f1_micro", "f1_macro", "precision", "recall"), "max"),
+    **dict.fromkeys(("mrr", "recall_at_1", "recall_at_10"), "max"),
+    **dict.fromkeys(("reward_accuracy", "reward_margin"), "max"),
 }
 
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -81,6 +84,7 @@ class Eval:
     monitor: str | None
     mode: Literal["min", "max"] | None
     batch_size: Annotated[Count | None, Role.READ_BY_EVAL]
+    at_start: Annotated[bool, Role.FIXED, OlderRuns(False)]
     samples: Annotated[Whole, Role.EXECUTION, OlderRuns(0)]
 
     def __post_init__(self) -> None:

@@ -1,8 +1,11 @@
 """Reads a cell as text or as a number."""
 
+import ast
+import json
 import math
 import re
 import unicodedata
+import warnings
 from typing import Any
 
 from trainer.data.rows import MAX_ROW_CHARACTERS, Row, too_long
@@ -11,6 +14,7 @@ from trainer.utils.formatting import quoted
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d+""")
 # For each decimal mark, this matches thousands that are grouped by the other mark or by spaces.
 GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}([,' ]\d{3})+(\.\d*)?"),
@@ -46,6 +50,26 @@ def text_of(value: Any, row: Row, column: str) -> str:
             "Flatten it, or choose another column."
         )
     return str(value)
+
+
+def list_in(value: Any) -> list[Any] | None:
+    """The list that a cell is, or that its text spells as JSON, Python or NumPy write one."""
+    if not isinstance(value, str):
+        return value if isinstance(value, list) else None
+    text = value.strip()
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    try:
+        return list(json.loads(text))
+    except (ValueError, RecursionError):
+        items = LIST_ITEM.findall(text[1:-1])
+    if LIST_ITEM.sub("", text[1:-1]).strip(", \n"):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # It warns of an unknown escape.
+            return [ast.literal_eval(item) for item in items]
+    except (ValueError, SyntaxError):
+        return None
 
 
 def number_of(text: str, decimal_mark: str) -> float | None:

@@ -16,6 +16,8 @@ Rows = NDArray[np.int64]
 PASS_COST = {"cpu": 100.0, "mps": 1000.0, "cuda": 4000.0}
 # Without padding nothing is gained by a cut, and passes are only kept from taking much memory.
 TOKENS_PER_PASS = {"cpu": 768, "mps": 4096, "cuda": 16384}
+# A step of a loss that couples rows is cut only beyond this, since each cut costs a further pass.
+JOINT_TOKENS_PER_PASS = {"cpu": 8192, "mps": 8192, "cuda": 32768}
 
 
 @dataclass(frozen=True)

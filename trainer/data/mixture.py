@@ -96,6 +96,10 @@ class MixtureViewer(RowViewer):
         name, own = self.dataset.locate(index)
         return self.viewers[name].source(own)
 
+    def sequences(self, index: int) -> list[ShownRow]:
+        name, own = self.dataset.locate(index)
+        return self.viewers[name].sequences(own)
+
     def show(self, index: int) -> ShownRow:
         name, own = self.dataset.locate(index)
         return self.viewers[name].show(own)

@@ -83,6 +83,11 @@ class ColumnRequest:
         if self.header:
             self.note(f"{name} names its own columns, so task.columns does not apply to it")
 
+    @property
+    def wants_sentences(self) -> bool:
+        """Whether a row's cells are lists with an entry for each word."""
+        return self.columns[0].setting == "task.tokens"
+
     def is_met_by(self, names: Sequence[str]) -> bool:
         found = {fold(name) for name in names if len(name) < 1000}
         return all(fold(column.name) in found for column in self.columns)

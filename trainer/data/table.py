@@ -10,6 +10,7 @@ from trainer.data import hub
 from trainer.data.files import SourceFiles, find_files, warn_of_repeats
 from trainer.data.formats import compressed
 from trainer.data.formats.arrow import read_dataset, read_parquet
+from trainer.data.formats.conll import is_conll, read_conll
 from trainer.data.formats.delimited import looks_like_table, read_delimited
 from trainer.data.formats.documents import format_of_document, starts_as_json
 from trainer.data.formats.json_rows import read_json
@@ -111,6 +112,8 @@ class Table:
 
 
 def _read(path: Path, kind: str, request: ColumnRequest) -> Iterator[Row]:
+    if kind in ("text", "tsv") and is_conll(path, request):
+        return read_conll(path, request)
     if kind in ("text", "csv", "tsv") and has_labelled_lines(path, request):
         return read_labelled_lines(path, request)
     if kind == "text":

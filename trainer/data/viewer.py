@@ -17,6 +17,7 @@ class ShownRow(NamedTuple):
     pieces: list[tuple[str, bool]]  # They make up the text, and each says whether it is trained.
     trained: list[str] | None = None  # Each run of trained tokens, decoded on its own.
     label: Any = None
+    role: str | None = None  # It tells apart the sequences of one row.
 
     @property
     def text(self) -> str:
@@ -36,6 +37,10 @@ class RowViewer:
     def source(self, index: int) -> str:
         """Where a row comes from, told without reading it."""
         return f"row {index + 1}"
+
+    def sequences(self, index: int) -> list[ShownRow]:
+        """All that the model reads of a row, of which `show` gives the first."""
+        return [self.show(index)]
 
     def show(self, index: int) -> ShownRow:
         (row,) = read_rows(self.dataset, [index])

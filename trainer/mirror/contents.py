@@ -30,6 +30,12 @@ def is_remote(run: object) -> bool:
     return False
 
 
+def steps_kept_with(manifest: dict[str, Any]) -> list[int]:
+    """The older checkpoints that go wherever this one goes: the best, and a reference's step 0."""
+    steps = [0 if manifest.get("keeps_first") else None, manifest.get("best_step")]
+    return [step for step in steps if step is not None and step != manifest["step"]]
+
+
 def split_checkpoint(url: str) -> tuple[str, int | None]:
     """The URL of a run, and the step if `url` names one of its checkpoints."""
     found = re.fullmatch(rf"(.*)/checkpoints/{CHECKPOINT_NAME.pattern}/*", url)

@@ -20,6 +20,7 @@ from trainer.mirror.contents import (
     Lineage,
     MirroredCheckpoint,
     is_record,
+    steps_kept_with,
 )
 from trainer.mirror.storage import OnProgress, Storage
 from trainer.utils.files import file_checksum
@@ -72,8 +73,8 @@ class MirrorWriter:
         if step is None:
             return None
         whole = self._whole(contents)
-        best = local[step].get("best_step")
-        wanted = [each for each in dict.fromkeys([best, step]) if each in local]
+        older = steps_kept_with(local[step])
+        wanted = [each for each in (*older, step) if each in local]
         missing = [each for each in wanted if local[each] != whole.get(each, (None, None))[1]]
         pinned = self._pin({each: local[each] for each in missing})
         for each in missing:
@@ -84,7 +85,7 @@ class MirrorWriter:
             self._send(pinned, each, local[each], contents)
         if step not in missing:  # The run's status or config may be newer than its checkpoint.
             self._upload(pinned / RECORDS, f"{whole[step][0].folder}/{RECORDS}")
-        self._prune(step, best)
+        self._prune(step, older)
         for name in READABLE:
             if (pinned / name).exists():
                 self._upload(pinned / name, name)
@@ -103,7 +104,7 @@ class MirrorWriter:
                 pinned = self._pin({step: local[step]})
                 if is_whole := not _fault_in(pinned / str(step), local[step]):
                     self._send(pinned, step, local[step], contents)
-                    self._prune(newest, whole[newest][1].get("best_step"))
+                    self._prune(newest, steps_kept_with(whole[newest][1]))
                 self.unpin()
                 return is_whole and step in self._whole(Contents.of(self.storage))
         return False
@@ -196,17 +197,19 @@ class MirrorWriter:
         self.damaged.discard(name)
         self._sent.clear()
 
-    def _prune(self, newest: int, best: int | None) -> None:
+    def _prune(self, newest: int, older: list[int]) -> None:
         """Removes what `keep` does not cover, once `newest` is seen to be whole in the mirror."""
         contents = Contents.of(self.storage)
         whole = self._whole(contents)
         if newest not in whole:
             raise OSError(f"step {newest} is not whole there after its upload")
         self._check_claim()
-        kept = {whole[step][0].name for step in (*list(whole)[: self.keep], best) if step in whole}
+        kept = {
+            whole[step][0].name for step in (*list(whole)[: self.keep], *older) if step in whole
+        }
         for each in contents.folders:
             # A damaged best is still the only copy of whichever of its files are whole.
-            if each.name not in kept and (each.step != best or best in whole):
+            if each.name not in kept and (each.step not in older or each.step in whole):
                 self.storage.remove(f"{each.folder}/{MANIFEST}")
                 self.storage.remove_folder(each.folder)
 

@@ -12,7 +12,7 @@ from trainer.config.schema import Parallel
 from trainer.data.loader import weigh
 from trainer.errors import ConfigError
 from trainer.parallel.engine import Engine
-from trainer.task import Task
+from trainer.task import JointTask, Task, loss_and_metrics
 from trainer.utils.batches import to_device
 
 Portions = list[tuple[Any, float]]  # Each GPU's batch and its weight.
@@ -50,19 +50,29 @@ class DataParallelEngine(Engine):
     def start(self, compile: bool, varying_shapes: bool) -> None:
         if compile:
             raise ConfigError("parallel=dp cannot run a compiled model. Use parallel=ddp.")
+        if isinstance(self.task, JointTask):
+            raise ConfigError(
+                "parallel=dp cannot train a loss that couples rows. Use parallel=ddp."
+            )
         self._over_gpus = OverGpus(self._pass, gpus_for(self.parallel, self.world.device))
 
-    def loss(self, batch: Portions) -> Tensor:
+    def loss(self, batch: Portions) -> Any:
         kind = self.world.device.type
         dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
-        def own_loss(model: nn.Module, portion: Any) -> Tensor:
+        def own_loss(model: nn.Module, portion: Any) -> tuple[Tensor, dict[str, Tensor]]:
             with torch.autocast(kind, dtype, enabled):  # A new thread would fall back to fp16.
-                return self.task.loss(model, portion).float().reshape(1)
+                loss, metrics = loss_and_metrics(self.task.loss(model, portion))
+            loss = loss.float().reshape(1)
+            return loss, {name: loss.new_tensor([float(x)]) for name, x in (metrics or {}).items()}
+
+        def mean(values: Tensor) -> Tensor:
+            return (values * values.new_tensor(weights)).sum() / sum(weights)
 
         portions, weights = zip(*batch, strict=True)
-        losses: Tensor = self._over_gpus(own_loss, portions)
-        return (losses * losses.new_tensor(weights)).sum() / sum(weights)
+        losses, metrics = self._over_gpus(own_loss, portions)
+        means = {name: mean(values) for name, values in metrics.items()}
+        return (mean(losses), means) if means else mean(losses)
 
 
 class OverGpus(nn.DataParallel):

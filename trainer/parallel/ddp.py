@@ -1,6 +1,6 @@
 """DistributedDataParallel: a whole model on each rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,10 +36,6 @@ class DDPEngine(Engine):
             table.register_hook(self._without_filler_rows)
         super().start(compile, varying_shapes)
 
-    def loss(self, batch: Any) -> Tensor:
-        loss: Tensor = self._ddp(self.task.loss, to_device(batch, self.world.device))
-        return loss
-
     def micro_batches_needed(self, most: int, training: bool) -> int:
         if not training:
             return 0
@@ -57,6 +53,9 @@ class DDPEngine(Engine):
         if not has_exchanged_all_gradients(self._ddp):
             raise ConfigError(self._explain_unused())
         self._buffers.take_from_main()
+
+    def _run(self, use: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+        return self._ddp(use, to_device(batch, self.world.device))
 
     def _place(self) -> None:
         synchronise_batch_norm(self._pass, self.world.device)

@@ -1,9 +1,10 @@
 """Picks the device that this rank computes on."""
 
+import sys
+
 import torch
 
 from trainer.errors import ConfigError
-from trainer.utils.memory import peak_resident_memory
 
 
 def device_type(name: str) -> str:
@@ -16,12 +17,20 @@ def device_type(name: str) -> str:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held: in tensors on a GPU, or else in all."""
+    """The most bytes that this process has held: in tensors on a GPU, or else in all.
+
+    It is 0 on the CPU of Windows, which does not tell without a further library.
+    """
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type == "mps":  # It keeps no peak, but seldom gives memory back.
         return torch.mps.driver_allocated_memory()
-    return peak_resident_memory()
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def choose_device(name: str, local_rank: int | None = None, gpus_per_task: int = 0) -> torch.device:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainer.checkpoint.stored import StoredTensor
 from trainer.config.schema import Parallel
 from trainer.parallel.world import World
-from trainer.task import Task
+from trainer.task import JointTask, Task
 from trainer.utils.batches import to_device
 
 
@@ -39,9 +39,13 @@ class Engine:
             # Dynamic from the start, as every micro-batch may have a shape of its own.
             self._pass.compile(dynamic=varying_shapes or None)
 
-    def loss(self, batch: Any) -> Tensor:
-        loss: Tensor = self._pass(self.task.loss, to_device(batch, self.world.device))
-        return loss
+    def loss(self, batch: Any) -> Any:
+        """What the task's `loss` returns."""
+        return self._run(self.task.loss, batch)
+
+    def encode_rows(self, batch: Any) -> Any:
+        assert isinstance(self.task, JointTask)
+        return self._run(self.task.encode_rows, batch)
 
     def evaluate(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         return self.task.evaluate(self.model, to_device(batch, self.world.device))
@@ -67,6 +71,9 @@ class Engine:
     def own_part(self, key: str, saved: StoredTensor) -> Tensor:
         """Reads what this rank keeps of a checkpoint's tensor."""
         return saved.read()
+
+    def _run(self, use: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+        return self._pass(use, to_device(batch, self.world.device))
 
     def _place(self) -> None:
         self._pass.to(self.world.device)

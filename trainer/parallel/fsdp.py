@@ -25,7 +25,7 @@ from trainer.parallel.engine import Engine
 from trainer.parallel.fsdp_checks import AS_ONE_BLOCK, BlockOrder, ShardArithmetic
 from trainer.parallel.rendezvous import PATIENCE
 from trainer.parallel.world import World
-from trainer.task import Task
+from trainer.task import Task, loss_alone
 from trainer.utils.batches import to_device
 from trainer.utils.blocks import repeated_blocks
 from trainer.utils.torch_compat import set_timeout, shard_offsets
@@ -57,11 +57,11 @@ class FSDPEngine(Engine):
                 shard.register_hook(partial(_sharded_like, shard))
         super().start(compile, varying_shapes)
 
-    def loss(self, batch: Any) -> Tensor:
-        loss: Tensor = self._run(self.task.loss, batch)
-        if isinstance(loss, DTensor):
+    def loss(self, batch: Any) -> Any:
+        output = super().loss(batch)
+        if isinstance(loss_alone(output), DTensor):
             raise ConfigError(USED_FROM_OUTSIDE)
-        return loss
+        return output
 
     def evaluate(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         loss, outputs = self._run(self.task.evaluate, batch)

@@ -25,6 +25,7 @@ from trainer.runs.checks import check_model, check_run
 from trainer.runs.choices import apply_choices, choose
 from trainer.runs.loaders import make_loader, make_sampler
 from trainer.runs.recipes import Recipes
+from trainer.runs.reference import score_reference
 from trainer.runs.streams import check_same_stream
 from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
@@ -32,6 +33,11 @@ from trainer.tasks.hf.kernels import settle_kernels
 from trainer.training.cast_trial import find_casts
 from trainer.training.evaluation import Evaluator, Monitor
 from trainer.training.fitting import Fitter
+from trainer.training.frozen import (
+    cast_frozen_models,
+    fingerprint_frozen_models,
+    place_frozen_models,
+)
 from trainer.training.gradients import accumulate_embeddings_sparsely
 from trainer.training.phases import phases_until_now
 from trainer.training.precision import Precision, check_precision
@@ -54,23 +60,23 @@ def build(
     reached: Progress | None = None,
     saved: Mapping[str, Any] | None = None,
     noted: Mapping[str, Cap] | None = None,
+    to_train: bool = True,
 ) -> Training:
     """A run at its start. A resume gives how far it has come, and its checkpoint's part "run".
 
-    `noted` has the caps that a launch which ran out of memory has asked for.
+    `noted` has the caps that a launch which ran out of memory has asked for. Without `to_train`,
+    the run is only described.
     """
     config, task = recipes.config, recipes.task
     is_inherited = saved is not None and saved["config"]["amp"]["name"] == config.amp.name
     check_precision(config.amp, device_type(config.device), is_inherited)
     precision = Precision(config.amp, world.device)
-    train, val = world.main_first(
-        lambda: [make_loader(task, split, config, world) for split in ("train", "val")]
-    )
+    train, val, test = world.main_first(lambda: _loaders(task, config, world))
     if train is None:
         raise DataError('The task has no training data: its dataset("train") gave None.')
     check_same_stream(train.dataset, world)
     check_same_stream(val and val.dataset, world)
-    so_far = reached or Progress()
+    so_far = reached or Progress(evaluated_step=-1 if config.eval.at_start else 0)
     sampler = make_sampler(train.dataset, config, saved, so_far)
     total_steps = total_steps_of(config, sampler, so_far)
     content = _content(task, train, val, sampler.computed)
@@ -88,14 +94,22 @@ def build(
         # A live run may save between two ranks' looks, and their shards must not be mixed.
         world.require_same({"init_from's step": start_from(config.init_from, task, model)})
     check_model(model, precision)
+    place_frozen_models(task, model, config.seed, world.device)
+    identity["content"] = content | fingerprint_frozen_models(task)
     choices = choose(config, task, model, train, precision, world, saved)
-    loaders = [train, val] if val else [train]
+    cast_frozen_models(task, precision.dtype)
+    loaders = [each for each in (train, val, test) if each]
     for loader in loaders:
         apply_choices(loader, choices, device_type(config.device))
     fitters = start_fitters(loaders, config, choices, so_far, saved, noted or {})
     engine, optimizer = _engine_and_optimizer(recipes, model, train, precision, world)
 
-    evaluator = make_evaluator(engine, val, precision, config, fitters["val"]) if val else None
+    evaluators = {
+        each.split: make_evaluator(engine, each, precision, config, fitters[each.split])
+        for each in loaders
+    }
+    if evaluator := evaluators.get("val"):
+        evaluator.on_outputs = task._see_validation
     monitor = _monitor(config, task, evaluator)
     schedule = Schedule(
         recipes.scheduler, optimizer, total_steps, monitor.mode if monitor else "min"
@@ -117,10 +131,18 @@ def build(
         choices=choices,
         progress=so_far,
         fitter=fitters["train"],
+        tester=evaluators.get("test"),
         phases=phases_until_now(saved, so_far.step + 1, config, world.size, choices),
     )
     check_run(training, recipes.scheduler.entry.name)
+    if to_train and reached is None:
+        score_reference(evaluators.values())
     return training
+
+
+def _loaders(task: Task, config: Config, world: World) -> list[BatchLoader | None]:
+    loaders = [make_loader(task, split, config, world) for split in ("train", "val")]
+    return [*loaders, make_loader(task, "test", config, world) if task._has_test_data() else None]
 
 
 def build_model(task: Task, seed: int) -> nn.Module:
@@ -145,7 +167,7 @@ def make_evaluator(
     engine: Engine, val: BatchLoader, precision: Precision, config: Config, fitter: Fitter
 ) -> Evaluator:
     batch_size = config.eval.batch_size or config.train.batch_size
-    return Evaluator(engine, val, precision, batch_size, fitter)
+    return Evaluator(engine, val, precision, batch_size, fitter, config.train.batch_size)
 
 
 def calibrate(training: Training) -> None:

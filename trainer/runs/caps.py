@@ -22,7 +22,8 @@ from trainer.utils.console import log
 
 NOTE = "out-of-memory.json"
 # A user who changes one of these has chosen the split's micro-batches anew, which lifts its cap.
-_SETTINGS = {"train": ("accum.",), "val": ("accum.", "eval.batch_size")}
+_SETTINGS: dict[str, tuple[str, ...]] = {"train": ("accum.",), "val": ("accum.", "eval.batch_size")}
+_SETTINGS["test"] = _SETTINGS["val"]
 
 
 def make_fitter(
@@ -35,7 +36,7 @@ def make_fitter(
     """`loaders` are those of all splits."""
     longest = max(0 if each.lengths is None else int(each.lengths.max()) for each in loaders)
     why_unsplittable = choices.why_unsplittable
-    if loader.split == "val" and why_unsplittable == BATCH_NORM:
+    if loader.split != "train" and why_unsplittable == BATCH_NORM:
         why_unsplittable = None  # In eval mode it uses its running statistics.
     batch_size = config.train.batch_size
     return Fitter(loader, progress, batch_size, longest, why_unsplittable, choices.per_row)

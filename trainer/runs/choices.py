@@ -21,6 +21,8 @@ from trainer.training.step import UNTRIED, Choices
 from trainer.utils.console import log
 from trainer.utils.deferred import is_deferred
 
+NEVER_SPLIT = "the task is not splittable"
+
 
 def choose(
     config: Config,
@@ -39,6 +41,11 @@ def choose(
     kept = _kept(saved, "train", "randomness", config.train.randomness)
     if kept and config.parallel.name != "dp":
         return replace(kept, why_padded=why_padded)
+
+    if task.splittable is False:
+        if config.train.randomness == "per_row":
+            raise ConfigError(f"train.randomness=per_row has no effect: {NEVER_SPLIT}. Remove it.")
+        return Choices(NEVER_SPLIT, False, why_padded, "The task's splittable is False.")
 
     findings = world.gather(_findings(config, model, loader, precision, world), world.saving)[0]
     if findings.cause and findings.cause != BATCH_NORM:  # BatchNorm has a warning of its own.

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainer.checkpoint.format import Checkpoint, folder_name, list_checkpoints
+from trainer.checkpoint.format import Checkpoint, folder_name, list_checkpoints, read_manifest
 from trainer.checkpoint.locate import (
     find_checkpoint,
     is_checkpoint,
@@ -17,6 +17,7 @@ from trainer.config.changes import Changes
 from trainer.config.schema import Config
 from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint
 from trainer.loggers.history import STEPS, TEXTS, rewind_history, rewind_texts
+from trainer.mirror.contents import steps_kept_with
 from trainer.runs.folder import RunFolder, Summary, new_run_path
 from trainer.runs.request import RunRequest, config_in
 from trainer.runs.restore import Restored, restore
@@ -135,10 +136,11 @@ def _fork(checkpoint: Checkpoint, folder: RunFolder) -> None:
                 shutil.copyfile(beside, folder.path / name)
     folder.checkpoints.mkdir(exist_ok=True)
     checkpoint.copy_to(folder.checkpoints)
-    if (best := checkpoint.best_step) is not None and best != checkpoint.step:
+    for step in steps_kept_with(read_manifest(checkpoint.path)):
         try:
-            inherited = Checkpoint.open(parent / folder_name(best))
+            inherited = Checkpoint.open(parent / folder_name(step))
             folder.check_owned()
             inherited.copy_to(folder.checkpoints)
         except DamagedCheckpoint:
-            log.warning("The best checkpoint so far, step %d, is gone or damaged.", best)
+            what = "The best checkpoint so far" if step else "The reference's checkpoint"
+            log.warning("%s, step %d, is gone or damaged.", what, step)

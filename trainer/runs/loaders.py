@@ -1,6 +1,7 @@
 """Asks a task for its data, checks it, and makes the loader of each split and the sampler."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from trainer.config.schema import Accum, Config
 from trainer.data.lengths import MOST_ROWS_STORED, LazyLengths, Lengths
 from trainer.data.loader import BatchLoader
-from trainer.data.microbatches import PASS_COST, Splitter
+from trainer.data.microbatches import JOINT_TOKENS_PER_PASS, PASS_COST, Splitter
 from trainer.data.mixture import MixedRows
 from trainer.data.sampler import Sampler, needs_computed_order
 from trainer.data.stream import Stream
@@ -19,7 +20,7 @@ from trainer.parallel.data_parallel import InPortions, gpus_for
 from trainer.parallel.world import World
 from trainer.runs.mixture import mixture_sampler
 from trainer.runs.streams import open_stream
-from trainer.task import Task
+from trainer.task import JointTask, Task
 from trainer.training.progress import Progress
 from trainer.utils.seeding import derive, seed_everything
 
@@ -44,7 +45,13 @@ def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLo
     if not len(dataset):
         raise DataError(f"The {split} data has no rows.")
     lengths = _checked_lengths(task.lengths(split), len(dataset), split)
-    splitter = _splitter(config.accum, lengths, world, split)
+    if task.splittable is False:
+        _refuse_splitting(config, world)
+        splitter = Splitter()
+    else:
+        splitter = _splitter(config.accum, lengths, world, split)
+    if isinstance(task, JointTask) and split == "train":
+        splitter = _with_fewest_passes(splitter, config.accum, world)
     pinned = world.device.type == "cuda"
     workers = config.train.workers
     gpus = len(gpus_for(config.parallel, world.device)) if split == "train" else 1
@@ -101,3 +108,28 @@ def _splitter(accum: Accum, lengths: Lengths | None, world: World, split: str) -
             f"{lengths.max()} tokens. Raise it, or shorten the rows."
         )
     return Splitter(world.size, lengths=lengths, pass_cost=cost, max_tokens=accum.max_tokens)
+
+
+def _refuse_splitting(config: Config, world: World) -> None:
+    accum = config.accum
+    cuts = {
+        "accum.steps": accum.steps > 1,
+        "accum.max_tokens": accum.max_tokens is not None,
+        "accum.pass_cost": accum.pass_cost is not None,
+        "parallel=dp": config.parallel.name == "dp",
+        "more than one process": world.size > 1,
+    }
+    for what in (what for what, is_asked_for in cuts.items() if is_asked_for):
+        raise ConfigError(
+            f"The task's splittable is False, so it cannot take {what}. Train it in one pass in "
+            "one process, or make it a trainer.JointTask."
+        )
+
+
+def _with_fewest_passes(splitter: Splitter, accum: Accum, world: World) -> Splitter:
+    """Every micro-batch of a joint loss but the first is computed twice, so cuts are dear."""
+    if splitter.lengths is None:
+        return splitter
+    usual = max(JOINT_TOKENS_PER_PASS[world.device.type], int(splitter.lengths.max()))
+    cost = usual if accum.pass_cost is None else accum.pass_cost
+    return replace(splitter, max_tokens=accum.max_tokens or usual, pass_cost=cost)

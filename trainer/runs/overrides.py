@@ -17,7 +17,7 @@ from trainer.errors import ConfigError, DataError
 from trainer.registry import SHIPPED_TASKS
 from trainer.runs.loaders import has_computed_order
 from trainer.runs.recipes import make_task
-from trainer.task import Task
+from trainer.task import Task, loss_alone
 from trainer.tasks.pretrained import DEFAULT_VAL_FRACTION
 from trainer.utils.console import log, logging_from
 from trainer.utils.formatting import shown
@@ -69,7 +69,7 @@ def check_same_model(run: "TrainedRun", task: Task, model: nn.Module, val: Batch
     for each in (original, model):
         seed_everything(run.config.seed)
         with torch.no_grad():
-            losses.append(task.loss(each, batch))
+            losses.append(loss_alone(task.loss(each, batch)))
     if not torch.allclose(losses[0], losses[1], rtol=1e-4, atol=1e-6, equal_nan=True):
         raise ConfigError(
             f"With the new {', '.join(keys)}, the model no longer computes what was trained. "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.callback import Callback
+from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import NAMED_GROUPS, Config
 from trainer.errors import ConfigError
 from trainer.loggers.base import Logger, Start
@@ -86,7 +87,7 @@ def make_task(config: Config) -> Task:
         raise ConfigError(f"{name} lacks methods that every task needs: {missing}.")
     if "seed" in parameters_of(target):
         options.setdefault("seed", config.seed)
-    options = check_arguments(target, options, "task")
+    options = check_arguments(target, _without_newer_settings(options, target), "task")
     builders = {key: builder(value, f"task.{key}") for key, value in options.items()}
     later = [key for key in getattr(target, "builds_later", ()) if is_target(options.get(key))]
     seed_everything(derive(config.seed, "task"))
@@ -94,6 +95,18 @@ def make_task(config: Config) -> Task:
     if not isinstance(task, Task):
         raise ConfigError(f"task.name must name a subclass of trainer.Task, and {name} is not one.")
     return task
+
+
+def _without_newer_settings(options: dict[str, Any], target: Any) -> dict[str, Any]:
+    """A shipped task's YAML has gained keys that the constructor of a subclass may not list."""
+    accepted, older = parameters_of(target), TaskDeclaration.of_class(target).older_runs
+    of_bases = {key for base in getattr(target, "__mro__", ())[1:-1] for key in parameters_of(base)}
+
+    def is_unset(key: str, value: Any) -> bool:
+        return value in (None, {}) or (key in older and value == older[key].value)
+
+    unlisted = of_bases - accepted.keys()
+    return {key: v for key, v in options.items() if key not in unlisted or not is_unset(key, v)}
 
 
 def task_section(task: Task) -> dict[str, Any]:

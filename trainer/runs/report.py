@@ -103,6 +103,8 @@ def report_end(summary: Summary, config: Config, task: Task | None, in_sweep: bo
     lines = {"results": named_values(results)} if results else {}
     if best := summary.best:
         lines["best"] = f"{named_values({best['metric']: best['value']})} at step {best['step']:,}"
+    if test := {key: value for key, value in summary.metrics.items() if key.startswith("test/")}:
+        lines["test"] = named_values(test)
     lines["folder"] = str(summary.run_dir)
     log.info("\n%s after %s%s.\n%s", ending, duration(summary.seconds), skipped, as_table(lines))
     if not in_sweep:  # A sweep ends with a command of its own.

@@ -18,6 +18,7 @@ from trainer.mirror.contents import (
     MirroredCheckpoint,
     is_record,
     split_checkpoint,
+    steps_kept_with,
 )
 from trainer.mirror.storage import Storage
 from trainer.runs.folder import RunFolder
@@ -56,13 +57,13 @@ def restore(url: str, folder: RunFolder, locks: ExitStack) -> Restored:
             for each in candidates:
                 shutil.rmtree(staging, ignore_errors=True)
                 try:
-                    best = _stage(storage, contents, each, staging, is_fork=named is not None)
+                    older = _stage(storage, contents, each, staging, is_fork=named is not None)
                 except DamagedCheckpoint as error:
                     damaged.append(error)
                     continue
                 warn_of_damage(run, damaged, each.name)
-                if best not in (None, each.step):
-                    damaged += _stage_best(storage, contents, best, folder, staging)
+                for step in older:
+                    damaged += _stage_older(storage, contents, step, folder, staging)
                 if was_empty:
                     locks.enter_context(_emptied_if_refused(folder))
                 _move_in(staging, folder)
@@ -94,25 +95,25 @@ def _is_whole(path: Path) -> bool:
 
 def _stage(
     storage: Storage, contents: Contents, source: MirroredCheckpoint, staging: Path, is_fork: bool
-) -> int | None:
-    """Fetches a checkpoint and its records. Returns the best step that it names."""
+) -> list[int]:
+    """Fetches a checkpoint and its records. Returns the older steps that go with it."""
     if (records := contents.records(storage, source)) is None:
         raise DamagedCheckpoint(Path(source.name), f"{RECORDS} cannot be read")
-    best: int | None = download(storage, source, staging / "checkpoints")["best_step"]
+    manifest = download(storage, source, staging / "checkpoints")
     for name, content in records.items():
         if not is_fork or name in (HISTORY, STEPS, TEXTS):
             (staging / name).write_bytes(content)
-    return best
+    return steps_kept_with(manifest)
 
 
-def _stage_best(
-    storage: Storage, contents: Contents, best: int, folder: RunFolder, staging: Path
+def _stage_older(
+    storage: Storage, contents: Contents, step: int, folder: RunFolder, staging: Path
 ) -> list[DamagedCheckpoint]:
     """Returns its damaged copies. If there is no other, the resume warns of that."""
-    own, damaged = folder.checkpoints / folder_name(best), []
-    for each in (each for each in contents.checkpoints if each.step == best):
+    own, damaged = folder.checkpoints / folder_name(step), []
+    for each in (each for each in contents.checkpoints if each.step == step):
         try:
-            manifest = download(storage, each, staging / "best", parts=())
+            manifest = download(storage, each, staging / "older", parts=())
             if not (_is_whole(own) and read_manifest(own) == manifest):
                 download(storage, each, staging / "checkpoints")
             break

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.locate import find_checkpoint
 from trainer.config.changes import Changes
 from trainer.config.roles import Role, TaskDeclaration
 from trainer.config.schema import keys_with
@@ -16,6 +18,7 @@ from trainer.optim.build import OptimizerRecipe
 from trainer.parallel.world import World
 from trainer.runs.build import VALIDATION_DATA, build
 from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes, read_optimizer
+from trainer.runs.reference import score_new_rows
 from trainer.runs.resume_warnings import warn_of_surprises
 from trainer.training.progress import Progress
 from trainer.training.state import START_ANEW, Training
@@ -28,7 +31,11 @@ _FIXED_IN_TORCH = ("initial_accumulator_value",)
 
 
 def resume(
-    recipes: Recipes, world: World, checkpoint: Checkpoint, noted: Mapping[str, Cap] | None = None
+    recipes: Recipes,
+    world: World,
+    checkpoint: Checkpoint,
+    noted: Mapping[str, Cap] | None = None,
+    to_train: bool = True,
 ) -> Training:
     saved, old_schedule = checkpoint.read("run"), checkpoint.read("schedule")
     changes = Changes.between(saved["config"], recipes.config)
@@ -48,6 +55,8 @@ def resume(
     stale = [key for key in callbacks if f"{key}._target_" in changes]
     if changes.touch("amp."):
         stale.append("scaler")
+    first = partial(find_checkpoint, checkpoint.path.resolve().parent, 0)
+    score_new_rows([training.evaluator, training.tester] if to_train else [], first)
     training.restore(checkpoint, stale, same_rates, same_metric)
 
     log.info("Resuming from %s.", checkpoint.path)

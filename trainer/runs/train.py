@@ -17,6 +17,7 @@ from trainer.parallel.world import World, join
 from trainer.runs.build import build, calibrate
 from trainer.runs.caps import leaving_a_note, read_note, report_caps
 from trainer.runs.claim import ClaimedFolder
+from trainer.runs.conclusion import conclude
 from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.idle_settings import warn_of_idle_settings
 from trainer.runs.mirroring import Mirroring
@@ -119,6 +120,7 @@ def _run_loop(
         folder.checkpoints, config.checkpoint, world, training.state_dict, folder.ownership
     )
     saver.seconds_to_upload = mirroring.seconds_needed
+    saver.store.keeps_first = training.task._reference_scores() is not None
     write_summary = _summary_writer(training, folder)
     loggers: list[Logger] = []
 
@@ -146,7 +148,9 @@ def _run_loop(
             with watchdog.following(
                 folder.path, lambda: training.progress.step, stop_requests.deadline
             ):
-                status = loop.run()
+                ending = loop.run()
+                is_over = ending != "stopped" and conclude(training, folder, loop.sync_stop_flags)
+            status = ending if is_over else "stopped"
             summary = write_summary(status)  # It comes before a tracker can keep it waiting.
         except Exception as error:
             _record_failure(watchdog.verdict or error, write_summary, saver)

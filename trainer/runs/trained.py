@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from trainer.checkpoint.format import Checkpoint
-from trainer.checkpoint.locate import find_weights
+from trainer.checkpoint.locate import find_weights, is_checkpoint
 from trainer.checkpoint.weights import final_weights
 from trainer.config.changes import Changes
 from trainer.config.compose import compose
@@ -32,13 +32,14 @@ class TrainedRun:
 
     checkpoint: Checkpoint
     config: Config
+    run: str  # It is the folder or URL that holds all the run's checkpoints.
 
     @classmethod
     def open(cls, command: str, run: str, which: str | None, words: Sequence[str]) -> "TrainedRun":
         checkpoint = find_weights(run, which)
         saved = config_of_checkpoint(checkpoint)
         saved["device"] = "auto"  # The weights may be used on another machine.
-        trained = cls(checkpoint, compose(words, saved=saved))
+        trained = cls(checkpoint, compose(words, saved=saved), _run_of(run))
         check_overrides(command, trained.changes, trained.config)
         if command != "export":
             amp, device = trained.config.amp, choose_device(trained.config.device)
@@ -73,6 +74,12 @@ class TrainedRun:
         task._tie_as_in_checkpoint(model, weights)
         load_exactly(task, model, weights, "Remove the overrides that change the model.")
         return task, model.eval()
+
+
+def _run_of(run: str) -> str:
+    if is_remote(run):
+        return split_checkpoint(run)[0]
+    return str(user_path(run).resolve().parent) if is_checkpoint(user_path(run)) else run
 
 
 def _name(checkpoint: Checkpoint, run: str, which: str | None) -> str:

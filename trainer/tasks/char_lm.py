@@ -45,6 +45,7 @@ class CharLM(Task):
         span_ramp: Annotated[Ramp | None, Role.DEFINES_MODEL, WhenUnset(DEFAULT_RAMP)] = None,
         span_penalty: Annotated[NotNegative | None, Role.TRAINING_ONLY] = None,
         mix: Annotated[dict[str, Any] | None, Role.SOURCES] = None,
+        test: Annotated[str | list[str] | None, Role.PATH, Role.TRAINING_ONLY] = None,
     ) -> None:
         from trainer.tasks.characters.mixture import MixedCorpus
         from trainer.tasks.characters.model import Shape
@@ -61,6 +62,7 @@ class CharLM(Task):
         self._corpus = Corpus(train, val, held_out_share(val, val_fraction), context)
         if mix is not None:
             self._corpus = MixedCorpus(read_mix(mix, CharLM, train), val, val_fraction, context)
+        self._test_text = None if test is None else Corpus(None, test, 0.0, context)
         ramp = (span_ramp or DEFAULT_RAMP) if adaptive_span else None
         self._shape, self._dropout = Shape(context, layers, heads, width, rotary, ramp), dropout
         self._span_penalty = 2e-6 if span_penalty is None else span_penalty
@@ -72,7 +74,12 @@ class CharLM(Task):
         return self._corpus.alphabet
 
     def dataset(self, split: str) -> Any:
+        if split == "test":
+            return self._test_text and self._test_text.blocks_of_files("task.test", self.vocabulary)
         return self._corpus.blocks(split, self.vocabulary)
+
+    def _has_test_data(self) -> bool:
+        return getattr(self, "_test_text", None) is not None
 
     def collate(self, rows: list[Any]) -> tuple[Tensor, Tensor]:
         return self._corpus.inputs_and_targets(rows)

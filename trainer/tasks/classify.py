@@ -1,95 +1,117 @@
-"""Predicts a class or a number from a text or a pair of texts."""
+"""Predicts a class, several labels or a number from a text or a pair of texts."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from trainer.config.roles import Role
-from trainer.data.cache import digest
 from trainer.data.rows import Column, Row
 from trainer.errors import ConfigError
 from trainer.task import Sampling
-from trainer.tasks.pretrained import PretrainedTask
-from trainer.utils.console import log
+from trainer.tasks.labelling import RowClassifier
 from trainer.utils.formatting import counted
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from trainer.tasks.hf.classifier import ClassifierLoss
+    from trainer.checkpoint.format import Checkpoint
     from trainer.tasks.hf.labelled_texts import LabelledTexts
 
 
 @dataclass(eq=False, kw_only=True)
-class Classify(PretrainedTask):
+class Classify(RowClassifier):
     """`kind=auto` takes labels for a quantity if they are numbers and any has a fraction."""
 
     per_task_key = "classify"
     model_kind = "SequenceClassification"
-    trains_head = True
 
     text: Annotated[str | list[str], Role.NAME] = "text"
-    label: Annotated[str, Role.NAME, Role.LABELLED_DATA] = "label"
-    kind: Literal["auto", "classes", "regression"] = "auto"
+    label: Annotated[str | list[str], Role.NAME, Role.LABELLED_DATA] = "label"
+    kind: Literal["auto", "classes", "regression", "multi_label"] = "auto"
+    label_separator: Annotated[str | None, Role.NAME, Role.LABELLED_DATA, Role.ALL_SOURCES] = None
+
+    @property
+    def _label_columns(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label
+
+    @property
+    def _is_multi_label(self) -> bool:
+        return self.kind == "multi_label" or len(self._label_columns) > 1
 
     @cached_property
     def preprocessor(self) -> LabelledTexts:
         from trainer.tasks.hf.labelled_texts import LabelledTexts
+        from trainer.tasks.hf.multi_label import MultiLabelTexts
 
-        texts = [self.text] if isinstance(self.text, str) else self.text
+        texts, labels = (
+            [self.text] if isinstance(self.text, str) else self.text,
+            self._label_columns,
+        )
         if len(texts) not in (1, 2):
             raise ConfigError("task.text must name one column, or two as task.text=[a,b].")
-        columns = [*(Column(name, "task.text") for name in texts), Column(self.label, "task.label")]
+        if not labels or (len(labels) > 1 and self.kind in ("classes", "regression")):
+            raise ConfigError(f"With task.kind={self.kind}, task.label must name one column.")
+        separator = self._setting("label_separator")
+        if separator is not None and (not separator or self.kind != "multi_label" or labels[1:]):
+            raise ConfigError(
+                "task.label_separator must be a sign that splits one column of labels, with "
+                "task.kind=multi_label."
+            )
+        columns = [Column(name, "task.text") for name in texts]
+        columns += [Column(name, "task.label") for name in labels]
+        if self._is_multi_label:
+            return MultiLabelTexts(
+                self.model_source, self.max_length, columns, self.kind, separator
+            )
         return LabelledTexts(self.model_source, self.max_length, columns, self.kind)
 
     @cached_property
-    def objective(self) -> ClassifierLoss:
-        from trainer.tasks.hf.classifier import ClassifierLoss
+    def objective(self) -> Any:
+        from trainer.tasks.hf.multi_label import MultiLabelLoss
 
-        return ClassifierLoss(self.classes)
+        if not self._is_multi_label:
+            return super().objective
+        return MultiLabelLoss(self.classes or [], self._weight_of_each_class(), self._weighting[1])
 
-    @property
-    def classes(self) -> list[str] | None:
-        """The label names in the order of the model's outputs; `None` for regression."""
-        return self.splits.training_facts()["classes"]
+    def _balanced_weights(self) -> list[float]:
+        if not self._is_multi_label:
+            return super()._balanced_weights()
+        # The rows that have a label then weigh as much as those that lack it.
+        shares = self.splits.training_facts()["shares"]
+        return [(1 - share) / share if 0 < share < 1 else 1.0 for share in shares]
 
     def adapt_config(self, config: Any) -> None:
-        names = self.classes or [self.label]
-        config.id2label = dict(enumerate(names))
-        config.label2id = {name: index for index, name in enumerate(names)}
-        config.problem_type = "single_label_classification" if self.classes else "regression"
+        self._name_outputs(config, self.classes or self._label_columns)
+        kind = "multi" if self._is_multi_label else "single"
+        config.problem_type = f"{kind}_label_classification" if self.classes else "regression"
         # A decoder finds the end of each text by its padding, so it must know the token.
         config.pad_token_id = config.get_text_config().pad_token_id = self.model_source.pad_id
-        if hasattr(config, "use_cache"):
-            config.use_cache = False
-
-    def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        return self.objective.evaluate(model, batch)
-
-    def default_monitor(self) -> str:
-        return f"val/{self.metric_names()[0]}"
 
     def describe(self) -> dict[str, str]:
-        labels = self.preprocessor.describe(self.splits.training_rows(), bool(self.columns))
-        return super().describe() | labels
+        return super().describe() | self.preprocessor.describe(self.splits, bool(self.columns))
+
+    def _see_validation(self, outputs: Mapping[str, Tensor]) -> None:
+        super()._see_validation(outputs)
+        if self._is_multi_label:
+            self.objective.choose_thresholds(outputs)
 
     # Checkpoints
 
-    def fingerprint(self) -> dict[str, str]:
-        return super().fingerprint() | {"label names": digest(self.classes)}
-
     def assets(self) -> dict[str, Any]:
-        own = {"classes": self.classes, "model_classes": self.preprocessor.model_classes}
+        own = {"thresholds": self.objective.thresholds} if self._is_multi_label else {}
         return super().assets() | own | {"texts": len(self.preprocessor.input_columns)}
 
     def restore(self, assets: dict[str, Any]) -> None:
         super().restore(assets)
-        self.preprocessor.model_classes = assets["model_classes"]
         trained_as = "classes" if assets["classes"] else "regression"
-        if self.kind not in ("auto", trained_as):
+        trained_as = "multi_label" if "thresholds" in assets else trained_as
+        if self.kind not in ("auto", trained_as) or self._is_multi_label != (
+            "thresholds" in assets
+        ):
             raise ConfigError(
                 f"The run was trained with task.kind={trained_as}. Leave it as it was."
             )
@@ -98,40 +120,33 @@ class Classify(PretrainedTask):
                 f"The run was trained on {counted(texts, 'text')} per row. Name as many columns "
                 "in task.text."
             )
+        self._take_tuning(assets)
 
-    def inherit(
-        self, model: Any, weights: dict[str, Tensor], assets: dict[str, Any]
-    ) -> dict[str, Tensor]:
-        from trainer.tasks.hf.classifier import with_shared_classes
+    def _before_resuming(self, checkpoint: Checkpoint) -> None:
+        super()._before_resuming(checkpoint)
+        self._take_tuning(checkpoint.read("assets"))
 
-        weights = super().inherit(model, weights, assets)
-        before, now = assets["classes"] or [], self.classes or []
-        return weights if before == now else with_shared_classes(model, weights, before, now)
+    def _take_tuning(self, assets: dict[str, Any]) -> None:
+        if self._is_multi_label and "thresholds" in assets:
+            self.objective.thresholds = assets["thresholds"]
 
     # After training
 
     def predict_rows(self, model: Any, rows: list[Row], sampling: Sampling) -> list[dict[str, Any]]:
         from trainer.tasks.hf.classifier import predict
 
-        if sampling != Sampling():
-            raise ConfigError("A classifier writes no text. Leave out the options for generating.")
-        return predict(model, self.preprocessor, rows, self.objective)
+        self._refuse_sampling(sampling)
+        return predict(model, self.preprocessor, rows, self.objective, self._gives_all_scores)
 
     def export(self, model: Any, folder: Path, adapter: bool) -> None:
         # A pipeline should pad and truncate as training did.
         self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(self.model_source.pad_id)
         self.tokenizer.padding_side = "left" if self.preprocessor.pads_left else "right"
         self.tokenizer.model_max_length = self.preprocessor.token_limit
+        if self._is_multi_label:
+            names, thresholds = self.objective.names, self.objective.thresholds
+            model.config.thresholds = dict(zip(names, thresholds, strict=True))
         super().export(model, folder, adapter)
-        if adapter:
-            # The config has its own folder, or it would be taken for that of a whole model.
-            model.config.architectures = [type(model.get_base_model()).__name__]
-            model.config.save_pretrained(folder / "config")
-            log.info(
-                "An adapter has no place for label names, so they are in its config folder. Load "
-                "it with AutoModelForSequenceClassification.from_pretrained(OUT, "
-                "config=AutoConfig.from_pretrained(OUT + '/config'))."
-            )
 
 
 TASK = Classify

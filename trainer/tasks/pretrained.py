@@ -7,12 +7,12 @@ are built.
 from __future__ import annotations
 
 import copy
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from trainer.config.roles import OlderRuns, Role
 from trainer.data.rows import Column, ColumnRequest, Row, RowSource, fold
@@ -25,10 +25,15 @@ if TYPE_CHECKING:
 
     from trainer.checkpoint.format import Checkpoint
     from trainer.data.viewer import RowViewer
+    from trainer.task import LossOutput
+    from trainer.tasks.hf.columns import OptionalColumn
     from trainer.tasks.hf.dataset import Splits
     from trainer.tasks.hf.loss import Loss
     from trainer.tasks.hf.preprocessor import Preprocessor
+    from trainer.tasks.hf.source import ModelSource
     from trainer.tasks.hf.sources import SourceTasks
+
+AnySplits = TypeVar("AnySplits", bound="Splits")
 
 SHORTEST_MAX_LENGTH = 4
 DEFAULT_VAL_FRACTION = 0.1
@@ -38,6 +43,7 @@ MOVED_METHODS = (
     *("configure", "finish_model", "head_modules", "thin_loss", "own_loss", "prompts", "stop_ids"),
 )
 METHODS_THAT_GET_WEIGHTS = ("build_model", "adapt_model", "inherit")
+NEWER_SETTINGS = {"test", "mix", "config", "class_weights", "label_smoothing", "label_separator"}
 # Checkpoints record this. Those that do not have version 1, which is frozen in hf/released.py.
 TOKENISATION_VERSION = 2
 # Neither a resume nor a command after training may change a setting with these roles.
@@ -46,10 +52,18 @@ FIXED_MODEL = Role.FIXED | Role.DEFINES_MODEL
 
 @dataclass(eq=False)
 class PretrainedTask(Task):
-    """Joins a preprocessor, a model loader and a loss, none of which knows the task."""
+    """Gives a task the readers of files, LoRA, `show`, `predict`, `export` and a fine-tuning rate.
+
+    A subclass sets `model_kind` and the columns, and writes `tokenize`. It may write `loss`,
+    `predict` and `adapt_config` too. The shipped tasks bring a preprocessor and an objective
+    instead, which are not public.
+    """
+
+    model_kind: ClassVar[str] = ""  # It ends the name of a transformers.AutoModelFor... class.
+    input_columns: ClassVar[Sequence[str]] = ()
+    target_columns: ClassVar[Sequence[str]] = ()  # Rows to predict need not have them.
 
     per_task_key: ClassVar[str] = "pretrained"
-    model_kind: ClassVar[str]  # It ends the name of a transformers.AutoModelFor... class.
     trains_head: ClassVar[bool] = False  # Under LoRA, the model's head then trains in full.
 
     model: Annotated[str, Role.PATH, Role.BASE_MODEL]
@@ -57,6 +71,7 @@ class PretrainedTask(Task):
     val: Annotated[str | list[str] | None, Role.PATH, Role.LABELLED_DATA] = None
     val_fraction: Annotated[Fraction | None, Role.LABELLED_DATA] = None
     _: KW_ONLY
+    test: Annotated[str | list[str] | None, Role.PATH, Role.TRAINING_ONLY] = None
     mix: Annotated[dict[str, Any] | None, Role.SOURCES] = None
     columns: Annotated[list[str] | None, Role.NAME] = None
     max_length: Count | None = None
@@ -71,11 +86,25 @@ class PretrainedTask(Task):
     gradient_checkpointing: Annotated[bool, Role.TRAINING_ONLY] = False
     seed: int = 0
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A subclass that is older than a setting may use its name for something of its own.
+
+        So the constructor's value is kept apart, and replaces nothing if it is the default.
+        """
+        if name in NEWER_SETTINGS and "model_source" not in vars(self):
+            vars(self).setdefault("_newer_settings", {})[name] = value
+            is_default = value is None or (type(value) in (float, dict) and not value)
+            if is_default and (name in vars(self) or getattr(type(self), name, None)):
+                return
+        super().__setattr__(name, value)
+
+    def _setting(self, name: str) -> Any:
+        return vars(self)["_newer_settings"][name]
+
     def __post_init__(self) -> None:
         from trainer.tasks.hf.lora import Lora
         from trainer.tasks.hf.mixture import MixedSplits
         from trainer.tasks.hf.model import ModelLoader
-        from trainer.tasks.hf.source import ModelSource
 
         if moved := [name for name in MOVED_METHODS if callable(getattr(type(self), name, None))]:
             raise ConfigError(
@@ -92,7 +121,7 @@ class PretrainedTask(Task):
             raise ConfigError(
                 "task.lora would freeze the random weights of task.from_scratch. Remove one."
             )
-        self.model_source = source = ModelSource(self.model, self.revision, self.config)
+        self.model_source = source = self._make_source()
         lora = Lora.of(self.lora, self.lora_alpha, self.lora_dropout, self.lora_targets)
         self.model_loader = ModelLoader(
             source,
@@ -112,12 +141,9 @@ class PretrainedTask(Task):
     def _read_mix(self) -> SourceTasks | None:
         from trainer.tasks.hf.sources import SourceTasks
 
-        # A subclass may have a setting or a method of its own with this name.
         is_ours = self.__dataclass_fields__["mix"] is PretrainedTask.__dataclass_fields__["mix"]
-        if is_ours and self.mix is not None:
+        if is_ours and self._setting("mix") is not None:
             return SourceTasks(self)
-        if is_ours:
-            del self.mix
         if self.train is None:
             raise ConfigError("The task needs data. Add task.train=FILE, or sources in task.mix.")
         return None
@@ -125,30 +151,63 @@ class PretrainedTask(Task):
     def _mixes_sources(self) -> bool:
         return self._source_tasks is not None
 
+    def _make_source(self) -> ModelSource:
+        from trainer.tasks.hf.source import ModelSource
+
+        return ModelSource(self.model, self.revision, self._setting("config"))
+
     def _make_splits(self) -> Splits:
         from trainer.tasks.hf.dataset import Splits
 
+        return self._splits_of_files(Splits)
+
+    def _splits_of_files(self, kind: type[AnySplits]) -> AnySplits:
         named = [Column(*each[:2]) for each in self.preprocessor.optional_columns if each.is_named]
         _check_columns([*self.preprocessor.columns, *named], self.columns)
         part = DEFAULT_VAL_FRACTION if self.val_fraction is None else self.val_fraction
-        return Splits(self.preprocessor, self.columns, self.train or [], self.val, part, self.seed)
+        files = self.train or [], self.val
+        return kind(self.preprocessor, self.columns, *files, part, self.seed, self._setting("test"))
 
-    # What a subclass supplies. The two parts are cached properties there.
+    def _has_test_data(self) -> bool:
+        return self.splits.test is not None
 
-    @property
-    @abstractmethod
-    def preprocessor(self) -> Preprocessor: ...
+    # What a user's subclass writes
 
-    @property
-    @abstractmethod
-    def objective(self) -> Loss: ...
+    def tokenize(self, row: dict[str, Any]) -> Mapping[str, Any]:
+        """`input_ids`, and any further numbers or lists of numbers, which become the batch."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def predict_rows(self, model: Any, rows: list[Row], sampling: Sampling) -> list[dict[str, Any]]:
-        """Fields for each row, whose values are those of the preprocessor's `input_columns`."""
+    def predict(self, model: Any, batch: dict[str, Tensor]) -> Mapping[str, Any]:
+        """The fields that `trainer predict` adds, each with an entry per row."""
+        raise ConfigError(f"{type(self).__name__} cannot predict. Give it a predict method.")
 
     def adapt_config(self, config: Any) -> None:
         """Changes the model's config before the weights are loaded."""
+
+    # What a shipped task replaces
+
+    @cached_property
+    def preprocessor(self) -> Preprocessor:
+        from trainer.tasks.hf.own_rows import OwnRows
+
+        return OwnRows.of_task(self, PretrainedTask)
+
+    @cached_property
+    def objective(self) -> Loss:
+        from trainer.tasks.hf.own_rows import ModelsOwnLoss
+
+        return ModelsOwnLoss(shifted=self.model_kind == "CausalLM")
+
+    def predict_rows(self, model: Any, rows: list[Row], sampling: Sampling) -> list[dict[str, Any]]:
+        """Fields for each row, whose values are those of the preprocessor's `input_columns`."""
+        from trainer.tasks.hf.own_rows import answer_rows
+
+        self._refuse_sampling(sampling)
+        return answer_rows(model, self.preprocessor, rows, self.predict)
+
+    def _refuse_sampling(self, sampling: Sampling) -> None:
+        if sampling != Sampling():
+            raise ConfigError("This task writes no text. Leave out the options for generating.")
 
     def adapt_model(self, model: Any) -> None:
         """Changes the loaded transformers model, in eval mode and before LoRA."""
@@ -198,7 +257,7 @@ class PretrainedTask(Task):
     def collate(self, rows: list[Any]) -> dict[str, Tensor]:
         return self.preprocessor.collate(rows)
 
-    def loss(self, model: Any, batch: Any) -> Tensor:
+    def loss(self, model: Any, batch: Any) -> LossOutput:
         return self.objective(model, batch)
 
     def weight(self, batch: Any) -> float:
@@ -215,8 +274,11 @@ class PretrainedTask(Task):
     def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
         return self.objective.metrics(loss, outputs)
 
-    def metric_names(self) -> Sequence[str]:
-        return self.objective.metric_names
+    def metric_names(self) -> Sequence[str] | None:
+        has_own = (
+            not self.objective.metric_names and type(self).metrics is not PretrainedTask.metrics
+        )
+        return None if has_own else self.objective.metric_names
 
     def describe(self) -> dict[str, str]:
         return self.model_loader.facts | self.splits.describe() | self.objective.describe()
@@ -316,11 +378,23 @@ class PretrainedTask(Task):
         return answer["text"] if answer.keys() == {"text"} else answer
 
     def predict_file(self, model: Any, path: str, sampling: Sampling) -> Iterator[dict[str, Any]]:
+        columns = self.preprocessor.input_columns, self.preprocessor.optional_columns
+        return self._answered_rows(
+            path, *columns, partial(self.predict_rows, model, sampling=sampling)
+        )
+
+    def _answered_rows(
+        self,
+        path: str,
+        columns: list[Column],
+        optional: list[OptionalColumn],
+        predict: Callable[[list[Row]], list[dict[str, Any]]],
+    ) -> Iterator[dict[str, Any]]:
         from trainer.tasks.hf.dataset import rows_to_predict
 
-        request = ColumnRequest(self.preprocessor.input_columns, self.columns, other_columns=True)
-        for rows in rows_to_predict(path, request, self.preprocessor.optional_columns):
-            yield from map(_with_answer, rows, self.predict_rows(model, rows, sampling))
+        request = ColumnRequest(columns, self.columns, other_columns=True)
+        for rows in rows_to_predict(path, request, optional):
+            yield from map(with_answer, rows, predict(rows))
 
     def _before_merging(self) -> None:
         self.model_loader.base_dtype = "fp32"
@@ -346,7 +420,7 @@ def _check_columns(read: Sequence[Column], header: list[str] | None) -> None:
             )
 
 
-def _with_answer(row: Row, answer: dict[str, Any]) -> dict[str, Any]:
+def with_answer(row: Row, answer: dict[str, Any]) -> dict[str, Any]:
     """The row's own cells, which are never overwritten, and then the prediction."""
     cells = dict(row.cells)
     for field, value in answer.items():

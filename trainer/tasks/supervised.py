@@ -21,7 +21,8 @@ class Supervised(Task):
     """Each row is (input, target), or (input, input, ..., target) for a model with several."""
 
     # These arrive as functions, so that they are built when needed and under the run's seed.
-    builds_later = ("model", "train", "val")
+    builds_later = ("model", "train", "val", "test")
+    _test_rows: Callable[[], Any] | None = None
     _keeps_stored_hold_out = False  # A saved run keeps the rows that it held out, at any size.
 
     def __init__(
@@ -32,11 +33,18 @@ class Supervised(Task):
         val: Callable[[], Any] | None = None,
         val_fraction: Annotated[Fraction | None, Role.HOLDS_OUT] = None,
         seed: int = 0,
+        test: Callable[[], Any] | None = None,
     ) -> None:
         from torch import nn
 
-        for key, value in {"model": model, "train": train, "loss": loss, "val": val}.items():
-            if not callable(value) and not (key == "val" and value is None):
+        for key, value in {
+            "model": model,
+            "train": train,
+            "loss": loss,
+            "val": val,
+            "test": test,
+        }.items():
+            if not callable(value) and not (key in ("val", "test") and value is None):
                 raise ConfigError(f"task.{key} must name what to build: task.{key}._target_=...")
         if val is not None and val_fraction is not None:
             raise ConfigError("task.val_fraction has no effect with task.val. Give one of them.")
@@ -48,6 +56,7 @@ class Supervised(Task):
                 "The loss has parameters that would not train. Put them in the model."
             )
         self._model, self._train, self._val, self._loss, self._seed = model, train, val, loss, seed
+        self._test_rows = test
         self._held_out = 0.0 if val is not None else 0.1 if val_fraction is None else val_fraction
         self._classifies = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
         self._ignored = getattr(loss, "ignore_index", -100)
@@ -69,6 +78,8 @@ class Supervised(Task):
         from trainer.data.permutation import SelectedRows, computed_hold_out
         from trainer.data.stream_reader import is_stream
 
+        if split == "test":
+            return _checked(self._test_rows(), "task.test") if self._test_rows else None
         if split == "val" and not self._held_out:
             return _checked(self._val(), "task.val") if self._val else None
         if self._held_out and is_stream(self._rows):
@@ -87,6 +98,9 @@ class Supervised(Task):
         count = min(max(1, round(len(order) * self._held_out)), len(order) - 1)
         chosen = order[:count] if split == "val" else order[count:]
         return Subset(self._rows, sorted(chosen.tolist()))
+
+    def _has_test_data(self) -> bool:
+        return self._test_rows is not None
 
     def _computes_hold_out(self) -> bool:
         from trainer.data.sampler import needs_computed_order
@@ -114,10 +128,10 @@ class Supervised(Task):
         return float(self._class_weights[targets[counted]].sum())
 
     def loss(self, model: nn.Module, batch: Sequence[Any]) -> Tensor:
-        return self._score(model(*batch[:-1]), batch[-1])
+        return self._score(self._outputs(model, batch), batch[-1])
 
     def evaluate(self, model: nn.Module, batch: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        outputs, targets = model(*batch[:-1]), batch[-1]
+        outputs, targets = self._outputs(model, batch), batch[-1]
         loss = self._score(outputs, targets)
         if not self._classifies:
             return loss, {}
@@ -133,6 +147,13 @@ class Supervised(Task):
 
     def metric_names(self) -> Sequence[str]:
         return ["accuracy"] if self._classifies else []
+
+    def _outputs(self, model: nn.Module, batch: Sequence[Any]) -> Any:
+        """torch's losses take a tensor. A loss of the user's own gets whatever the model gives."""
+        outputs = model(*batch[:-1])
+        function = getattr(self._loss, "func", self._loss)
+        is_torchs = self._classifies or str(getattr(function, "__module__", "")).startswith("torch")
+        return getattr(outputs, "logits", outputs) if is_torchs else outputs
 
     def _score(self, outputs: Any, targets: Any) -> Tensor:
         if self._loss_module is not None and not getattr(targets, "is_cpu", True):

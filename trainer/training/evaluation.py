@@ -15,7 +15,9 @@ from trainer.data.microbatches import Rows
 from trainer.data.mixture import MixedRows
 from trainer.errors import ConfigError, did_you_mean
 from trainer.parallel.engine import Engine
+from trainer.task import JointTask
 from trainer.training.fitting import Fitter
+from trainer.training.joint import mean_joint_loss
 from trainer.training.precision import Precision
 from trainer.training.scores import Scored, Scores
 from trainer.utils.console import progress
@@ -58,21 +60,30 @@ class Evaluator:
     precision: Precision
     batch_size: int
     fitter: Fitter
+    rows_per_step: int  # A loss that couples rows takes this many together.
+    # It gets the outputs of all rows in their order, before the metrics are made of them.
+    on_outputs: Callable[[Mapping[str, Tensor]], None] | None = None
 
     def __call__(self, interrupted: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
         """The metrics, the same on every rank; `None` if it was `interrupted`."""
-        if not self._sources:
-            scored = self._score(np.arange(len(self.loader)), interrupted)
-            return self._metrics(scored) if scored else None
         # A micro-batch gives only its mean loss, so it must not hold rows of two sources.
-        pooled = Scores()
-        of_sources: dict[str, float] = {}
+        pooled, by_source = Scores(), {}
         for name, span in self._sources.items():
             if not (scored := self._score(np.arange(span.start, span.stop), interrupted)):
                 return None
             pooled.add(scored)
-            of_sources |= self._metrics(scored, f"{PREFIX}{name}/")
-        return self._metrics(pooled.joined()) | of_sources
+            by_source[name] = scored
+        whole = (
+            pooled.joined() if by_source else self._score(np.arange(len(self.loader)), interrupted)
+        )
+        if not whole:
+            return None
+        if self.on_outputs:
+            self.on_outputs(whole.outputs_in_row_order())
+        metrics = self._metrics(whole)
+        for name, scored in by_source.items():
+            metrics |= self._metrics(scored, f"{PREFIX}{name}/")
+        return metrics
 
     @property
     def _sources(self) -> Mapping[str, range]:
@@ -145,8 +156,12 @@ class Evaluator:
         return Scored(torch.tensor(each.rows), weights, loss.reshape(1), kept)
 
     def _metrics(self, scored: Scored, prefix: str = PREFIX) -> dict[str, float]:
-        loss = scored.mean_loss()
-        own: Any = self.engine.task.metrics(loss, scored.outputs_in_row_order())
+        task, outputs = self.engine.task, scored.outputs_in_row_order()
+        if isinstance(task, JointTask):
+            loss = mean_joint_loss(task, outputs, self.rows_per_step, self.engine.world.device)
+        else:
+            loss = scored.mean_loss()
+        own: Any = task.metrics(loss, outputs)
         if not isinstance(own, Mapping) or any(np.ndim(value) for value in own.values()):
             raise ConfigError("The task's metrics must return a dict with one number per name.")
         metrics = {"loss": loss, **own}

@@ -10,6 +10,7 @@ from pathlib import Path
 from trainer.callback import Run
 from trainer.errors import FolderLost, TrainerError, TrainingFailed
 from trainer.loggers.base import Logger
+from trainer.training.evaluation import Monitor
 from trainer.training.out_of_memory import RanOutOfMemory, Shortage, attempt
 from trainer.training.records import Recorder
 from trainer.training.samples import write_samples
@@ -51,12 +52,14 @@ class Loop:
 
     def run(self) -> str:
         """Trains until there is a reason to end, saves, and returns the status."""
+        if self.progress.step == 0 and self.saver.store.keeps_first:
+            self._save()
         self._call_back("on_start")
         rows = self.training.sampler.batches(self.progress.rows_seen)
         batches = enumerate(rows, start=self.progress.step + 1)
         with self.training.stepper.steps(batches, while_loading=self._saving_on_error) as steps:
             while True:
-                self._sync_stop_flags()
+                self.sync_stop_flags()
                 if self._evaluation_is_due():
                     with self._saving_on_error():
                         self._evaluate()
@@ -138,19 +141,30 @@ class Loop:
         if self.training.evaluator is None or progress.evaluated_step == progress.step:
             return False
         is_last = progress.step >= self.total_steps or progress.stop_requested
-        return is_last or bool(every and progress.step % every == 0)
+        return is_last or progress.step == 0 or bool(every and progress.step % every == 0)
 
     def _evaluate(self) -> None:
         training, progress, monitor = self.training, self.progress, self.training.monitor
         assert training.evaluator and monitor
         beat("evaluating")
         with training.ema.in_place_of_weights() if training.ema else nullcontext():
-            metrics = training.evaluator(interrupted=self._sync_stop_flags)
+            metrics = training.evaluator(interrupted=self.sync_stop_flags)
             samples = {} if metrics is None else write_samples(training)
         if metrics is None:
             return  # It was interrupted, and is still due after a resume.
         progress.evaluated_step, self._unsaved = progress.step, True
-        value = metrics[monitor.metric]
+        is_best = progress.step > 0 and self._note_score(metrics[monitor.metric], monitor)
+        with self.recorder.evaluation_record(metrics):
+            self._call_back("on_evaluate", metrics)
+        for name, text in samples.items():
+            self.recorder.write_text(name, text)
+        self.sync_stop_flags()
+        self._save_due |= is_best
+        self.write_summary()
+
+    def _note_score(self, value: float, monitor: Monitor) -> bool:
+        """Tells the schedule and early stopping. Returns whether this step is the best so far."""
+        training, progress = self.training, self.progress
         training.schedule.observe(value)
         if not math.isfinite(value):
             log.warning("%s is %s, so this step cannot be the best.", monitor.metric, value)
@@ -160,15 +174,9 @@ class Loop:
             progress.evaluations_without_gain = 0
         else:
             progress.evaluations_without_gain += 1
-        with self.recorder.evaluation_record(metrics):
-            self._call_back("on_evaluate", metrics)
-        for name, text in samples.items():
-            self.recorder.write_text(name, text)
-        self._sync_stop_flags()
-        self._save_due |= is_best
-        self.write_summary()
+        return is_best
 
-    def _sync_stop_flags(self) -> bool:
+    def sync_stop_flags(self) -> bool:
         """Shares what only this rank may know. Returns whether to stop now."""
         own = (
             self.stop_requests.signal,

@@ -30,6 +30,7 @@ class RecordWindow:
     seconds_loading: float = 0.0
     largest: dict[str, float] = field(default_factory=dict)  # These go by their keys in a record.
     logged: dict[str, float] = field(default_factory=dict)  # What callbacks have logged.
+    metric_sums: dict[str, tuple[float, float]] = field(default_factory=dict)  # See LossMetrics.
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Progress:
     skipped_spikes: int = 0
     last_spike: int = 0  # Its step.
     recent: RecentSteps = field(default_factory=RecentSteps)
-    evaluated_step: int = 0
+    evaluated_step: int = 0  # It is -1 while the evaluation of eval.at_start is still to come.
     evaluations_without_gain: int = 0
     stop_requested: bool = False  # A callback has asked to stop.
     best: dict[str, Any] | None = None  # Its step, metric and value.

@@ -11,6 +11,7 @@ from trainer.data.stream_loader import StreamSampler
 from trainer.loggers.base import Logger, Record, StepFigures
 from trainer.parallel.device import peak_memory
 from trainer.parallel.engine import Engine
+from trainer.training.loss_metrics import add_sums
 from trainer.training.precision import Precision
 from trainer.training.progress import Progress, RecordWindow, loggable
 from trainer.training.step import StepResult
@@ -44,6 +45,7 @@ class Recorder:
         if result.updates:
             window.weight += result.weight
             window.weighted_loss += result.weight * result.loss
+            add_sums(window.metric_sums, result.metric_sums)
         if result.weight:
             largest = window.largest
             if largest.get("loss_max", -math.inf) < result.loss < math.inf:
@@ -61,6 +63,7 @@ class Recorder:
         of_sources = self.sampler.source_epochs(progress.rows_seen)
         record = {
             "train/loss": loss,
+            **{name: total / weight for name, (total, weight) in window.metric_sums.items()},
             **own_metrics,
             **rates,
             "grad_norm": grad_norm,

@@ -43,7 +43,7 @@ class Rollback:
     def restore_statistics(self) -> None:
         for (module, name), before in zip(self._places, self._buffers, strict=True):
             if before is not None and before.numel() <= LARGEST_STATISTIC:
-                setattr(module, name, _holding(getattr(module, name), before))
+                setattr(module, name, _holding(getattr(module, name), before.clone()))
 
     def restore(self) -> bool:
         """Returns whether everything is now as it was at the mark. It uses up the copies."""

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from trainer.data.loader import BatchLoader, MicroBatch
 from trainer.data.microbatches import Rows
+from trainer.training.frozen import frozen_models_of
+from trainer.training.joint import row_wise_loss
 from trainer.training.snapshot import leaving_no_trace
 from trainer.utils.batches import map_tensors, to_device
 from trainer.utils.row_dropout import RowDropout, RowMasks, draw_marker
@@ -40,7 +42,8 @@ MISSING_WEIGHT = (
 )
 COUPLED_ROWS = (
     "A row's loss depends on the rest of its micro-batch, as with in-batch negatives, mixup or "
-    "unmasked padding. For such a loss, use accum=none in one process."
+    "unmasked padding. For such a loss, subclass trainer.JointTask, or set the task's splittable "
+    "to False."
 )
 
 
@@ -109,8 +112,9 @@ class _Trial:
         self.loader, self.model, self.probes = loader, model, probes
         self.device, self.dropout = probes[0].device, RowDropout(model)
         # Weights in half precision may need the run's autocast. Otherwise it would only add noise.
-        self.autocast = autocast if has_half_weights(model) else nullcontext
-        self.tolerance = rounding_tolerance(model)
+        models = nn.ModuleList([model, *frozen_models_of(loader.task).values()])
+        self.autocast = autocast if has_half_weights(models) else nullcontext
+        self.tolerance = rounding_tolerance(models)
 
     def with_weight(self, rows: Rows) -> Rows:
         return np.array([row for row in rows if self._load(np.array([row])).weight])
@@ -240,7 +244,7 @@ class _Trial:
 
     def _loss(self, loaded: MicroBatch) -> Tensor:
         with self.autocast():
-            return self.loader.task.loss(self.model, to_device(loaded.batch, self.device))
+            return row_wise_loss(self.loader.task, self.model, to_device(loaded.batch, self.device))
 
     def _run(self, rows: Rows) -> _PassResult:
         loaded, masks = self._load(rows), RowMasks(0, rows)

@@ -52,6 +52,7 @@ class Training:
     choices: Choices
     progress: Progress
     fitter: Fitter
+    tester: Evaluator | None  # It scores `task.test` once the run is complete.
     phases: list[Phase]
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,12 @@ from trainer.errors import ConfigError
 from trainer.parallel.engine import Engine
 from trainer.parallel.world import PendingSum
 from trainer.schedulers.schedule import Schedule
+from trainer.task import JointTask, loss_and_metrics
 from trainer.training.ema import WeightAverage
 from trainer.training.fitting import Fitter
 from trainer.training.gradients import clip, gradients_of, total_norm
+from trainer.training.joint import JointStep
+from trainer.training.loss_metrics import LossMetrics, MetricSums
 from trainer.training.out_of_memory import Shortage, attempt
 from trainer.training.precision import Precision
 from trainer.training.rollback import Rollback
@@ -43,6 +46,7 @@ class StepResult:
     penalty: float = 0.0
     grad_norm: float = 0.0
     spike: Spike | None = None
+    metric_sums: MetricSums = field(default_factory=dict)  # What the loss returned beside itself.
 
     @property
     def updates(self) -> bool:
@@ -102,6 +106,7 @@ class Stepper:
     def __post_init__(self) -> None:
         self._row_dropout = RowDropout(self.engine.model) if self.choices.per_row else None
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self._metrics = LossMetrics(self.engine.world)
         self._needs_closure = needs_closure(self.optimizer)
         # Only a single process redoes a step, so several need no copy of the task's state.
         task = self.engine.task if self.engine.world.size == 1 else None
@@ -187,7 +192,9 @@ class Stepper:
         # This is the step's one wait for the device.
         norm, *penalties = torch.stack([total_norm(gradients), *penalty]).tolist()
         clip(gradients, norm, self.clip_norm)
-        return StepResult(weight, mean_loss(), sum(penalties), norm)
+        return StepResult(
+            weight, mean_loss(), sum(penalties), norm, metric_sums=self._metrics.sums()
+        )
 
     def _accumulate(self, batch: RankBatch, scaled: bool = True) -> tuple[float, PendingSum]:
         """Runs the micro-batches, and returns the weight and the mean loss over all ranks.
@@ -208,6 +215,8 @@ class Stepper:
 
         self._clear_gradients()
         seed_everything(seed, world.device)
+        self._metrics.start_step()
+        loss_of = self._loss_function(batch, micro_batches)
         parts: list[Tensor] = []
         for count, each in enumerate(micro_batches, start=1):
             beat("computing a step")
@@ -217,7 +226,9 @@ class Stepper:
                 self.randomness_of(each, batch.number),
             ):
                 with self.precision.autocast():
-                    loss = _scalar(engine.loss(each.batch), "loss")
+                    loss, metrics = loss_and_metrics(loss_of(each))
+                loss = _scalar(loss, "loss")
+                self._metrics.add(metrics, each.weight)
                 share = each.weight / total_weight()
                 part = loss if share == 1 else loss * share
                 parts.append(part.detach())
@@ -229,12 +240,35 @@ class Stepper:
         self._rows_in_pass = None
         return total_weight(), mean_loss
 
+    def _loss_function(
+        self, batch: RankBatch, micro_batches: list[MicroBatch]
+    ) -> Callable[[MicroBatch], Any]:
+        if not isinstance(self.engine.task, JointTask):
+            return lambda each: self.engine.loss(each.batch)
+
+        @contextmanager
+        def first_pass(each: MicroBatch) -> Iterator[None]:
+            self._rows_in_pass = each.rows
+            with self.randomness_of(each, batch.number), self.precision.autocast():
+                yield
+
+        seed = derive(self.loader.seed, "joint loss", batch.number)
+        joint = JointStep(self.engine, micro_batches, batch.all_rows, seed)
+        joint.encode_later_ones(first_pass)
+        if len(micro_batches) > 1:  # Running statistics are to see each row once.
+            self._rollback.restore_statistics()
+        return joint
+
     def randomness_of(self, micro_batch: MicroBatch, step: int) -> AbstractContextManager[Any]:
+        device = self.engine.world.device
         if self._row_dropout is None:
+            if isinstance(self.engine.task, JointTask):  # Its two passes must draw alike.
+                first_row = int(micro_batch.rows[0])
+                seed_everything(derive(self.loader.seed, "compute", step, "row", first_row), device)
             return nullcontext()
         seed = derive(self.loader.seed, "dropout", step)
         if self.choices.draws_per_step:
-            seed_everything(seed, self.engine.world.device)
+            seed_everything(seed, device)
         return self._row_dropout.using(RowMasks(seed, micro_batch.rows))
 
     def _add_penalty(self) -> list[Tensor]:

@@ -29,6 +29,11 @@ class SeedGroup:
         sound = [score for run, score in pairs if run.status != "failed"] or self.scores
         return [value for score in sound if (value := getattr(score, which)) is not None]
 
+    def final_values(self, metric: str) -> list[float]:
+        """The summary's value, of each run that has one."""
+        values = (run.summary.metrics.get(metric) for run in self.runs)
+        return [value for value in values if isinstance(value, int | float)]
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -87,6 +92,11 @@ def _choose_metric(
         metric = counts[0][0][0] if counts and is_evaluated else "train/loss"
     else:
         known = sorted({key for run in runs for each in run.records for key in each} - {"step"})
+        if metric.startswith("test/") and metric not in known:
+            raise ConfigError(
+                "Runs are not ranked by their test scores, which would then no longer be fair. "
+                f"Use --metric val/{metric.removeprefix('test/')}, and {metric} is shown beside it."
+            )
         if metric not in known and (metric := f"val/{metric}") not in known:
             given = metric.removeprefix("val/")
             raise ConfigError(

@@ -63,7 +63,10 @@ class ComparedRun:
             last = _finite(summary.metrics.get(metric))
             return RunScore(_finite(summary.best.get("value")), summary.best.get("step"), last)
         curve = self.curve(metric)
-        if not (finite := [point for point in curve if math.isfinite(point[1])]):
+        # An evaluation before the first step cannot be the best.
+        if not (
+            finite := [(step, value) for step, value in curve if step and math.isfinite(value)]
+        ):
             return RunScore()
         step, best = (min if mode == "min" else max)(finite, key=lambda point: point[1])
         return RunScore(best, step, _finite(curve[-1][1]))

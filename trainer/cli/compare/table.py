@@ -15,7 +15,7 @@ from trainer.utils.formatting import counted, duration, shown
 def as_text(ranking: Ranking, width: int) -> str:
     groups = ranking.groups
     ranks = {"#": [str(n) for n in range(1, len(groups) + 1)]}
-    settings, results = setting_columns(ranking), _result_columns(groups)
+    settings, results = setting_columns(ranking), _result_columns(groups) | _test_column(ranking)
     names = {"run": [_names(group) for group in groups]}
     # A sweep's folders are named after their settings, so the table can do without them.
     is_sweep = all("=" in run.folder.path.name for group in groups for run in group.runs)
@@ -73,6 +73,13 @@ def _result_columns(groups: list[SeedGroup]) -> TextColumns:
     if set(columns["n"]) == {"1"}:
         del columns["n"]
     return columns
+
+
+def _test_column(ranking: Ranking) -> TextColumns:
+    """The test score that goes with the ranked metric. It has no part in the ranking."""
+    key = "test/" + ranking.metric.removeprefix("val/")
+    values = [group.final_values(key) for group in ranking.groups]
+    return {key: list(map(_mean_and_spread, values))} if any(values) else {}
 
 
 def _mean(values: list[float]) -> str:

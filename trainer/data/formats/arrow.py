@@ -43,11 +43,12 @@ def _columns(names: list[str], place: str, request: ColumnRequest) -> tuple[list
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    return {
-        column: dict(enumerate(feature["names"]))
-        for column, feature in metadata.get("info", {}).get("features", {}).items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-    }
+    names = {}
+    for column, feature in metadata.get("info", {}).get("features", {}).items():
+        inner = feature.get("feature", feature) if isinstance(feature, dict) else None  # A list's.
+        if isinstance(inner, dict) and inner.get("_type") == "ClassLabel":
+            names[column] = dict(enumerate(inner["names"]))
+    return names
 
 
 def _rows(
@@ -58,5 +59,6 @@ def _rows(
     for number, cells in enumerate(records, start=1):
         for column in classes.keys() & cells.keys():
             # -1 means that the row has no label.
-            cells[column] = classes[column].get(cells[column])
+            name_of, cell = classes[column].get, cells[column]
+            cells[column] = list(map(name_of, cell)) if isinstance(cell, list) else name_of(cell)
         yield Row(origin, number, [cells[column] for column in wanted], cells)

@@ -54,6 +54,13 @@ def _rows_inside(whole: Any, request: ColumnRequest) -> list[Any] | None:
         return tables[0] if len(tables) == 1 else None
     if tables or not all(isinstance(column, dict | list) for column in whole.values()):
         return None
+    first = next(iter(whole.values()))
+    if (
+        request.wants_sentences
+        and isinstance(first, list)
+        and not any(isinstance(x, list) for x in first)
+    ):
+        return None  # It is one sentence.
     columns = {k: dict(enumerate(v)) if isinstance(v, list) else v for k, v in whole.items()}
     index = next(iter(columns.values())).keys()
     if any(column.keys() != index for column in columns.values()):

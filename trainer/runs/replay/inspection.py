@@ -16,7 +16,9 @@ from trainer.data.loader import MicroBatch, RankBatch
 from trainer.data.viewer import RowViewer
 from trainer.errors import RunHung, in_words
 from trainer.parallel.engine import Engine
+from trainer.task import JointTask, loss_alone
 from trainer.training.gradients import gradients_of, total_norm
+from trainer.training.joint import checked, shares_of_joint_loss
 from trainer.training.snapshot import leaving_no_trace
 from trainer.training.state import Training
 from trainer.utils.blocks import repeated_blocks
@@ -108,7 +110,7 @@ def _inspect_rows(training: Training, batch: RankBatch) -> list[InspectedRow]:
     if shares_rows:
         engine = Engine(task, training.model, world, training.config.parallel)
         indices = indices[world.rank :: world.size]
-    dataset, rows = training.loader.dataset, []
+    dataset, rows, encoded = training.loader.dataset, [], {}
     viewer = task._rows_for_show(dataset) or RowViewer(dataset, getattr(task, "tokenizer", None))
     seed = derive(training.config.seed, "load", "train", batch.number, 0)
     with _running_statistics(training.model), progress("Computing each row", len(indices)) as done:
@@ -117,7 +119,9 @@ def _inspect_rows(training: Training, batch: RankBatch) -> list[InspectedRow]:
             row = InspectedRow(index, shown.source, text=shown.text, trained=shown.trained)
             try:
                 (alone,) = training.loader.micro_batches([np.array([index])], batch.number, seed)
-                if alone.weight:
+                if isinstance(task, JointTask):
+                    encoded[index] = _encodings(training, engine, alone, batch.number)
+                elif alone.weight:
                     loss, norm = _loss_and_norm(training, engine, alone, batch.number)
                     row = replace(row, loss=loss, grad_norm=norm, weight=alone.weight)
             except RunHung:
@@ -128,7 +132,31 @@ def _inspect_rows(training: Training, batch: RankBatch) -> list[InspectedRow]:
             done(1)
     if shares_rows:
         rows = [row for own in world.gather(rows) for row in own]
+        encoded = {index: each for own in world.gather(encoded) for index, each in own.items()}
+    if isinstance(task, JointTask) and not any(row.error for row in rows):
+        order = batch.all_rows.tolist()
+        shares = dict(
+            zip(order, shares_of_joint_loss(task, [encoded[each] for each in order]), strict=True)
+        )
+        rows = [
+            replace(each, loss=shares[each.row][0], grad_norm=shares[each.row][1], weight=1)
+            for each in rows
+        ]
     return sorted(rows, key=lambda row: row.suspicion, reverse=True)
+
+
+@torch.no_grad()
+def _encodings(
+    training: Training, engine: Engine, alone: MicroBatch, step: int
+) -> dict[str, Tensor]:
+    with (
+        engine.evaluating(),
+        training.stepper.randomness_of(alone, step),
+        training.precision.autocast(),
+    ):
+        return {
+            name: each.cpu() for name, each in checked(engine.encode_rows(alone.batch), 1).items()
+        }
 
 
 def _loss_and_norm(
@@ -138,7 +166,7 @@ def _loss_and_norm(
     seed_everything(derive(training.config.seed, "compute", step, 0), training.world.device)
     with engine.accumulating(last=True, filler=False), training.stepper.randomness_of(alone, step):
         with training.precision.autocast():
-            loss = engine.loss(alone.batch).float().sum()
+            loss = loss_alone(engine.loss(alone.batch)).float().sum()
         training.precision.backward(loss, scaled=False)
     gradients = gradients_of(list(training.model.parameters()))
     return loss.item(), total_norm(gradients).item() if gradients else 0.0

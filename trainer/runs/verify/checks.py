@@ -54,6 +54,9 @@ class CheckResult:
     cause: str = ""
 
 
+UNSPLITTABLE = CheckResult(None, cause="The task's splittable is False, so no step is split.")
+
+
 def run_checks(config: Config) -> dict[str, CheckResult]:
     if (rank := own_rank()) and rank.size > 1:
         raise ConfigError("verify starts its own processes. Run it without torchrun or srun.")
@@ -100,6 +103,8 @@ class Verifier:
         return results
 
     def split(self) -> CheckResult:
+        if not self._whole.splittable:
+            return UNSPLITTABLE
         if max(map(len, self._whole.batches)) == 1:
             return CheckResult(None, cause="A step has one row, so it is never split.")
         accum = replace(self.unsplit.accum, name="fixed", steps=MICRO_BATCHES)
@@ -109,6 +114,8 @@ class Verifier:
 
     def processes(self) -> CheckResult:
         own, device = self.users.parallel, device_type(self.users.device)
+        if not self._whole.splittable:
+            return UNSPLITTABLE
         if sys.platform == "win32":
             return CheckResult(None, cause="Starting processes needs Linux or macOS.")
         if device == "mps" or (device == "cuda" and torch.cuda.device_count() < 2):

@@ -15,6 +15,7 @@ from trainer.parallel.world import World
 from trainer.runs.build import build
 from trainer.runs.recipes import Recipes
 from trainer.runs.verify.attributes import Attributes, checksum
+from trainer.training.frozen import frozen_models_of
 from trainer.training.precision import Precision
 from trainer.training.split_trial import has_half_weights, rounding_tolerance, try_splitting
 from trainer.training.state import Training
@@ -35,6 +36,7 @@ class Gradients:
     start: tuple[object, ...]  # The checksums of the data and of the first weights.
     changed: Attributes  # What the passes changed in the user's objects.
     why_per_process: str | None
+    splittable: bool
 
     def differences_from(self, other: "Gradients") -> list[float]:
         return list(map(relative_difference, self.samples, other.samples))
@@ -93,7 +95,8 @@ def relative_difference(first: Tensor, second: Tensor) -> float:
 
 def _measure(training: Training, batches: list[Rows], seconds: float) -> Gradients:
     model, started = training.model, time.monotonic()
-    if not has_half_weights(model):  # Half precision would round so coarsely as to hide faults.
+    models = nn.ModuleList([model, *frozen_models_of(training.task).values()])
+    if not has_half_weights(models):  # Half precision would round so coarsely as to hide faults.
         training.stepper.precision = Precision(Amp("fp32"), training.world.device)
     start = training.identity["content"], [checksum(each) for each in model.parameters()]
     before, samples = Attributes.of(training), []
@@ -103,8 +106,9 @@ def _measure(training: Training, batches: list[Rows], seconds: float) -> Gradien
             if len(samples) >= FEWEST_BATCHES and time.monotonic() - started > seconds:
                 break
     changed = Attributes.of(training).that_differ_from(before)
-    tolerance, why_per_process = rounding_tolerance(model), training.choices.why_per_process
-    return Gradients(batches[: len(samples)], samples, tolerance, start, changed, why_per_process)
+    tolerance, why_per_process = rounding_tolerance(models), training.choices.why_per_process
+    batches, splittable = batches[: len(samples)], training.task.splittable is not False
+    return Gradients(batches, samples, tolerance, start, changed, why_per_process, splittable)
 
 
 def _sample(model: nn.Module) -> Tensor:

@@ -16,10 +16,10 @@ from trainer.data.sampler import Sampler
 from trainer.parallel.engine import Engine
 from trainer.parallel.world import World
 from trainer.runs.build import build, calibrate
-from trainer.runs.choices import apply_choices, choose_after_training
 from trainer.runs.loaders import make_loader
 from trainer.runs.recipes import Recipes
 from trainer.runs.resume import resume
+from trainer.runs.scoring import evaluator_of
 from trainer.runs.trained import TrainedRun
 from trainer.runs.verify.attributes import Attributes, checksum
 from trainer.runs.verify.gradients import rows_per_pass
@@ -99,10 +99,8 @@ def score_reloaded(
     task, model = trained.load()
     loader = make_loader(task, like.split, config, world)
     assert loader
-    engine = Engine(task, model, world, config.parallel)
-    choices = choose_after_training(config, task, model, trained.checkpoint.read("run"))
-    apply_choices(loader, choices, world.device.type)
-    return _score(engine, loader, Precision(config.amp, world.device), like.parts)
+    evaluator = evaluator_of(trained, task, model, loader, world)
+    return _score(evaluator.engine, loader, evaluator.precision, like.parts)
 
 
 def _take_steps(training: Training, folder: Path) -> ShortRun:

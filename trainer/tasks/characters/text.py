@@ -148,6 +148,12 @@ class Corpus:
             )
         return Blocks(codes, text.alphabet, vocabulary, self.context)
 
+    def blocks_of_files(self, key: str, vocabulary: str) -> Blocks:
+        """Of all that its `val` names, which the setting `key` has given it."""
+        text = Text.of_files(self.val or [], key)
+        self.warn_of_unknown(text.alphabet, vocabulary, key, "left out of the loss")
+        return Blocks(text.codes, text.alphabet, vocabulary, self.context)
+
     def inputs_and_targets(self, rows: list[Any]) -> tuple[Tensor, Tensor]:
         ids = np.stack(rows)
         return torch.from_numpy(ids[:, :-1].clip(0)), torch.from_numpy(ids[:, 1:].copy())

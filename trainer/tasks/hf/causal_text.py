@@ -17,6 +17,8 @@ from trainer.tasks.hf.plain_ids import plain_ids
 from trainer.tasks.hf.preprocessor import TrainingFacts
 from trainer.tasks.hf.tokens import IGNORED, TokenRow, Tokens, model_inputs, pad, report_truncation
 
+MarkedTokens = tuple[list[int], list[int]]  # The ids, and for each a 1 if it is trained.
+
 
 class Piece(NamedTuple):
     """A document, or a part of a long one."""
@@ -87,15 +89,23 @@ class CausalPreprocessor(PromptPreprocessor):
         """The tokens of an exchange, of which the last is the one that generation stops at."""
         return [*self._prompt_ids([prompt])[0], *self._ids([reply])[0], self.tokenizer.eos_token_id]
 
-    def _truncate(self, rows: list[tuple[list[int], list[int]]]) -> Tokens:
+    def _truncate(self, rows: list[MarkedTokens]) -> Tokens:
         ids, trained = zip(*(self._fit(*row) for row in rows), strict=True)
         truncated = [len(whole) > self.token_limit for whole, _ in rows]
         return Tokens({"input_ids": ids, "trained": trained}, truncated)
 
-    def _fit(self, ids: list[int], trained: list[int]) -> tuple[list[int], list[int]]:
+    def fit_together(self, rows: list[MarkedTokens]) -> list[MarkedTokens]:
+        """For responses to one prompt, of which each then keeps the same part."""
+        longest = max(len(ids) - trained.index(1, 1) for ids, trained in rows)
+        return [self._fit_beside(*row, longest) for row in rows]
+
+    def _fit(self, ids: list[int], trained: list[int]) -> MarkedTokens:
+        return self.fit_together([(ids, trained)])[0]
+
+    def _fit_beside(self, ids: list[int], trained: list[int], response: int) -> MarkedTokens:
         """Cuts the prompt's start, down to half the length, and then the response's end."""
         prompt = trained.index(1, 1)
-        room = max(self.token_limit - (len(ids) - prompt), self.token_limit // 2)
+        room = max(self.token_limit - response, self.token_limit // 2)
         kept = self._shorten(ids[:prompt], room)
         ids, trained = kept + ids[prompt:], [0] * len(kept) + trained[prompt:]
         return ids[: self.token_limit], trained[: self.token_limit]
@@ -175,13 +185,14 @@ class PromptResponse(CausalPreprocessor):
         return self.prompt_and_response(row)
 
     def tokenise(self, batches: Iterable[list[tuple[str, str]]]) -> Iterator[Tokens]:
-        for pairs in batches:
-            prompts = self._prompt_ids([prompt for prompt, _ in pairs])
-            texts = [without_ending(text, [self.tokenizer.eos_token]) for _, text in pairs]
-            responses = self._ids([self.clip(text) for text in texts])
-            end = self.tokenizer.eos_token_id
-            rows = [
-                ([*prompt, *response, end], [0] * len(prompt) + [1] * (len(response) + 1))
-                for prompt, response in zip(prompts, responses, strict=True)
-            ]
-            yield self._truncate(rows)
+        return (self._truncate(self.whole_rows(pairs)) for pairs in batches)
+
+    def whole_rows(self, pairs: list[tuple[str, str]]) -> list[MarkedTokens]:
+        prompts = self._prompt_ids([prompt for prompt, _ in pairs])
+        texts = [without_ending(text, [self.tokenizer.eos_token]) for _, text in pairs]
+        responses = self._ids([self.clip(text) for text in texts])
+        end = self.tokenizer.eos_token_id
+        return [
+            ([*prompt, *response, end], [0] * len(prompt) + [1] * (len(response) + 1))
+            for prompt, response in zip(prompts, responses, strict=True)
+        ]

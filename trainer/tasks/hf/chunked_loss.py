@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 # A chunk has this many logits. Smaller ones would read the projection's weights too often.
 LOGITS_PER_CHUNK = 1 << 24
@@ -63,6 +65,31 @@ def chunked_cross_entropy(
     learns = torch.is_grad_enabled()
     with torch.autocast(kind, enabled=False):
         return _ChunkedCrossEntropy.apply(hidden, weight, bias, targets, transform, dtype, learns)
+
+
+def chunked_log_probs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> Tensor:
+    """Each target's log-probability.
+
+    What a token's gradient weighs is known only later, so all chunks but the last are recomputed.
+    """
+    size = max(1, LOGITS_PER_CHUNK // len(weight))
+    *earlier, last = zip(hidden.split(size), targets.split(size), strict=True)
+    recomputed = partial(checkpoint, _log_probs, use_reentrant=False, preserve_rng_state=False)
+    parts = [recomputed(x, weight, bias, target, transform) for x, target in earlier]
+    return torch.cat([*parts, _log_probs(last[0], weight, bias, last[1], transform)])
+
+
+def _log_probs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> Tensor:
+    logits = functional.linear(hidden, weight.to(hidden.dtype))  # A frozen one may be in bf16.
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = logits if bias is None else logits + bias
+    logits = logits if transform.scale == 1 else transform.scale * logits
+    logits = transform.cap * torch.tanh(logits / transform.cap) if transform.cap else logits
+    return -functional.cross_entropy(logits, targets, reduction="none")
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -126,15 +153,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 def _gradients_from_all_logits(ctx: Any, of_loss: Tensor) -> list[Tensor | None]:
     """For a second backward pass, or a gradient that is differentiated in its turn."""
     *inputs, targets = ctx.saved_tensors
-    is_differentiated, cap = torch.is_grad_enabled(), ctx.transform.cap
+    is_differentiated = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep a tied table's path through `hidden` out of these gradients.
         inputs = [None if each is None else each.view_as(each) for each in inputs]
         hidden, weight, bias = inputs
-        logits = functional.linear(hidden.to(ctx.dtype), weight.to(ctx.dtype))
-        logits = logits.to(torch.promote_types(ctx.dtype, torch.float32))
-        logits = ctx.transform.scale * (logits if bias is None else logits + bias)
-        loss = functional.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets)
+        hidden, weight = hidden.to(ctx.dtype), weight.to(ctx.dtype)
+        loss = -_log_probs(hidden, weight, bias, targets, ctx.transform).mean()
     needed = ctx.needs_input_grad[: len(inputs)]
     learning = [each for each, is_needed in zip(inputs, needed, strict=True) if is_needed]
     found = iter(torch.autograd.grad(loss, learning, of_loss, create_graph=is_differentiated))

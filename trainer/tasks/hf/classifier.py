@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data.rows import Row
+from trainer.tasks.class_report import ClassReport
+from trainer.tasks.hf.labelled_texts import LabelledTexts
 from trainer.tasks.hf.loss import Batch, Loss
-from trainer.tasks.hf.preprocessor import Preprocessor
-from trainer.tasks.hf.tokens import as_rows, by_length, report_truncation
+from trainer.tasks.hf.tokens import as_rows, batches_to_predict, report_truncation
 from trainer.utils.batches import to_device
 from trainer.utils.console import log
-
-ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION = 64, 4096
 
 
 def _first_tokens(model: Any, batch: Batch) -> Tensor:
@@ -35,11 +34,16 @@ def _last_tokens(model: Any, batch: Batch) -> Tensor:
 class ClassifierLoss(Loss):
     """Cross-entropy over the classes, or the mean squared error if there are none."""
 
+    metric_names: tuple[str, ...]
     readers = (_first_tokens, _last_tokens)
 
-    def __init__(self, classes: list[str] | None) -> None:
-        self.classes = classes
+    def __init__(
+        self, classes: list[str] | None, weights: list[float] | None = None, smoothing: float = 0.0
+    ) -> None:
+        self.classes, self.class_weights, self.smoothing = classes, weights, smoothing
         self.metric_names = ("accuracy", "f1", "mcc") if classes else ("pearson", "spearman")
+        if classes and len(classes) == 2:
+            self.metric_names += ("auc",)
 
     def __call__(self, model: Any, batch: Batch) -> Tensor:
         return self._loss(self.logits(model, batch), batch["labels"])
@@ -52,37 +56,72 @@ class ClassifierLoss(Loss):
         return {"input_ids": ids}
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if self.classes:
-            return nn.functional.cross_entropy(logits, labels)
-        return nn.functional.mse_loss(logits[:, 0], labels)
+        if not self.classes:
+            return nn.functional.mse_loss(logits[:, 0], labels)
+        weights = self._weights_on(logits)
+        return nn.functional.cross_entropy(logits, labels, weights, label_smoothing=self.smoothing)
+
+    def _weights_on(self, logits: Tensor) -> Tensor | None:
+        return logits.new_tensor(self.class_weights) if self.class_weights else None
+
+    def weight(self, batch: Batch) -> float:
+        """torch divides a weighted cross-entropy by the weights of the rows' classes."""
+        if not self.class_weights:
+            return super().weight(batch)
+        return math.fsum(self.class_weights[label] for label in batch["labels"].tolist())
 
     def evaluate(self, model: Any, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         logits, labels = self.logits(model, batch), batch["labels"]
-        predicted = logits.argmax(-1) if self.classes else logits[:, 0]
-        return self._loss(logits, labels), {"predicted": predicted, "true": labels}
+        outputs = {"predicted": logits.argmax(-1) if self.classes else logits[:, 0], "true": labels}
+        if "auc" in self.metric_names:
+            outputs["log_odds"] = logits[:, 1] - logits[:, 0]
+        return self._loss(logits, labels), outputs
 
     def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
-        score = class_metrics if self.classes else regression_metrics
-        return score(outputs["predicted"].cpu().numpy(), outputs["true"].cpu().numpy())
+        score, true = class_metrics if self.classes else regression_metrics, outputs["true"].numpy()
+        scores = score(outputs["predicted"].numpy(), true)
+        if "log_odds" in outputs:
+            scores["auc"] = _area_under_roc(outputs["log_odds"].numpy(), true == 1)
+        return scores
+
+    def report(self, outputs: Mapping[str, Tensor]) -> ClassReport | None:
+        if not self.classes:
+            return None
+        return ClassReport.of_classes(
+            self.classes, outputs["predicted"].numpy(), outputs["true"].numpy()
+        )
+
+    def answers(self, logits: Tensor, all_scores: bool) -> list[dict[str, Any]]:
+        if not self.classes:
+            return [{"score": as_score(number)} for number in logits[:, 0].numpy()]
+        answers = []
+        for chances in logits.softmax(-1).numpy():
+            best = chances.argmax()
+            answer: dict[str, Any] = {"label": self.classes[best], "score": as_score(chances[best])}
+            if all_scores:
+                answer["scores"] = dict(zip(self.classes, map(as_score, chances), strict=True))
+            answers.append(answer)
+        return answers
+
+
+def as_score(number: Any) -> float:
+    """A float32 with its own digits, and not those that float64 would add."""
+    return float(str(np.float32(number)))
 
 
 @torch.no_grad()
 def predict(
-    model: Any, preprocessor: Preprocessor, rows: list[Row], loss: ClassifierLoss
+    model: Any, preprocessor: LabelledTexts, rows: list[Row], loss: ClassifierLoss, all_scores: bool
 ) -> list[dict[str, Any]]:
-    classes = loss.classes
-    (tokens,) = preprocessor.tokenise([[preprocessor.example(row) for row in rows]])
+    tokens = preprocessor.tokens_of([preprocessor.texts_of(row) for row in rows])
     report_truncation(sum(tokens.truncated), preprocessor.token_limit)
     inputs = as_rows(tokens.columns)
-    lengths = [len(row["input_ids"]) for row in inputs]
     answers: list[dict[str, Any]] = [{} for _ in rows]
-    for chosen in by_length(lengths, ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION):
+    for chosen in batches_to_predict([len(row["input_ids"]) for row in inputs]):
         batch = to_device(preprocessor.collate([inputs[index] for index in chosen]), model.device)
-        logits = loss.logits(model.eval(), batch).cpu()
-        scores, best = (logits.softmax(-1) if classes else logits).max(-1)
-        for index, score, number in zip(chosen, scores.numpy(), best.tolist(), strict=True):
-            label = {"label": classes[number]} if classes else {}
-            answers[index] = label | {"score": float(str(score))}  # It keeps float32's digits.
+        found = loss.answers(loss.logits(model.eval(), batch).cpu(), all_scores)
+        for index, answer in zip(chosen, found, strict=True):
+            answers[index] = answer
     return answers
 
 
@@ -122,6 +161,15 @@ def _matthews_correlation(predicted: np.ndarray, true: np.ndarray) -> float:
     covariance = correct * rows - actual @ chosen
     variances = (rows**2 - actual @ actual) * (rows**2 - chosen @ chosen)
     return float(covariance / math.sqrt(variances)) if variances else 0.0
+
+
+def _area_under_roc(scores: np.ndarray, is_positive: np.ndarray) -> float:
+    """It has no value unless both classes occur."""
+    from sklearn.metrics import roc_auc_score
+
+    if is_positive.all() or not is_positive.any() or not np.isfinite(scores).all():
+        return math.nan
+    return float(roc_auc_score(is_positive, scores))
 
 
 def regression_metrics(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:

@@ -22,6 +22,8 @@ from trainer.tasks.hf.tokens import in_batches
 from trainer.utils.console import log, progress
 from trainer.utils.formatting import counted
 
+SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
+
 
 @dataclass(eq=False)
 class Splits:
@@ -33,6 +35,7 @@ class Splits:
     val: str | list[str] | None
     val_fraction: float
     seed: int
+    test: str | list[str] | None = None
     older_run: OlderRun | None = None  # `preprocessor` is then the released one.
     computed: bool = False  # Nothing is then held for each row, however few there are.
     # A source of a mixture also has these.
@@ -47,7 +50,9 @@ class Splits:
 
     def rows(self, split: str) -> TokenRows | None:
         if split not in self._rows:
-            if self.val is None and self.val_fraction:
+            if split == "test":
+                self._rows[split] = None if self.test is None else self._read(split, self.test)
+            elif self.val is None and self.val_fraction:
                 self._hold_out()
             elif split == "train":
                 self._rows[split] = self._read(split, self.train)
@@ -67,6 +72,12 @@ class Splits:
     def training_facts(self) -> Mapping[str, Any]:
         """What the survey of the training rows found. A checkpoint's assets stand in for it."""
         return self._restored or self.training_rows().facts
+
+    def class_counts(self) -> list[int]:
+        """How many training rows each class has."""
+        rows = self.training_rows()
+        assert rows.targets is not None
+        return list(np.bincount(rows.targets, minlength=len(rows.facts["classes"])).tolist())
 
     def restore(self, assets: Mapping[str, Any]) -> None:
         """From here on, only the rows that a trained run held out can be held out."""
@@ -90,12 +101,12 @@ class Splits:
 
     def describe(self) -> dict[str, str]:
         facts = {}
-        for split, title in (("train", "training tokens"), ("val", "validation tokens")):
+        for split, title in SPLIT_NAMES.items():
             if rows := self._rows.get(split):
                 lengths = rows.lengths
                 origin = " held out" if split == "val" and self.val is None else ""
                 about = "about " if isinstance(rows.selection, Selection) else ""
-                facts[title] = (
+                facts[f"{title} tokens"] = (
                     f"{about}{lengths.sum():,} in {counted(len(rows), 'row')}{origin} "
                     f"(mean {lengths.mean():.0f}, longest {lengths.max():,}); "
                     f"{rows.truncated:,} truncated to {self.preprocessor.token_limit:,}"
@@ -103,21 +114,24 @@ class Splits:
         return facts
 
     def _read(self, split: str, files: str | list[str]) -> TokenRows:
-        table = Table(
-            files, f"{self.section}.{split}", "train" if split == "train" else "validation"
-        )
+        table = Table(files, f"{self.section}.{split}", "validation" if split == "val" else split)
+        self._warn_of_shared_files(split, table)
         self._tables[split] = table
-        if len(self._tables) == 2:  # A folder or a pattern easily takes in the validation file.
-            train, val = ({path.resolve() for path in t.files} for t in self._tables.values())
-            if both := train & val:
-                log.warning(
-                    "%s is in both task.train and task.val, so the validation scores include rows "
-                    "that were trained on.",
-                    min(both),
-                )
         self.preprocessor.check_model()
         training = self.shared_facts if split == "train" else self.training_facts()
         return self._open(table, training)
+
+    def _warn_of_shared_files(self, split: str, table: Table) -> None:
+        """A folder or a pattern easily takes in another split's file."""
+        own = {path.resolve() for path in table.files}
+        for other, known in self._tables.items():
+            if other != split and (both := own & {path.resolve() for path in known.files}):
+                first, second = (each for each in SPLIT_NAMES if each in (split, other))
+                use = "were trained on" if first == "train" else "chose the best checkpoint"
+                log.warning(
+                    "%s is in both task.%s and task.%s, so the %s scores include rows that %s.",
+                    *(min(both), first, second, SPLIT_NAMES[second], use),
+                )
 
     def _open(self, table: Table, training: TrainingFacts) -> TokenRows:
         if not self.older_run and (rows := rows_of_token_files(table, self.preprocessor)):
@@ -131,14 +145,16 @@ class Splits:
         can_be_computed = rows.targets is None and rows.store.rows_stand_alone and len(rows) > 1
         choose = self._compute if rows.wants_computed_order and can_be_computed else self._draw
         chosen, identity = choose(rows)
-        checksum = digest([rows.facts["source"], rows.facts.get("classes"), identity])
+        self._settle_hold_out(digest([rows.facts["source"], rows.facts.get("classes"), identity]))
+        self._rows |= {split: rows.select(selection) for split, selection in chosen.items()}
+
+    def _settle_hold_out(self, checksum: str) -> None:
         if self._restored and checksum != self.held_out:
             raise DataError(
                 "The rows that this run held out cannot be found again, because the training data, "
                 "the seed or task.val_fraction has changed. Name the rows: task.val=FILE."
             )
         self.held_out = checksum
-        self._rows |= {split: rows.select(selection) for split, selection in chosen.items()}
 
     def _compute(self, rows: TokenRows) -> tuple[Mapping[str, Any], Any]:
         """The rows of each split, and what identifies those that are held out."""

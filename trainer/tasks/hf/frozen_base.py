@@ -59,6 +59,8 @@ def narrow_frozen_weights(model: Any, dtype: str, stands_in: bool) -> None:
 @torch.no_grad()
 def check_narrowed_model(model: Any, dtype: str) -> None:
     """Some architectures compute with a layer's weight directly, and expect fp32."""
+    if model.main_input_name != "input_ids":  # No input suits every such model.
+        return
     ids = torch.ones(1, 2, dtype=torch.long)
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     try:

@@ -14,7 +14,6 @@ from trainer.data.rows import Row, fold
 from trainer.errors import ConfigError
 from trainer.tasks.hf.labels import LabelColumn
 from trainer.tasks.hf.preprocessor import Preprocessor, TrainingFacts
-from trainer.tasks.hf.token_rows import TokenRows
 from trainer.tasks.hf.tokens import TokenRow, Tokens, model_inputs, pad
 from trainer.utils.console import log
 from trainer.utils.formatting import quoted
@@ -25,11 +24,6 @@ CLASSES_LISTED = 6
 @dataclass(eq=False)
 class LabelledTexts(Preprocessor):
     kind: str
-
-    @cached_property
-    def model_classes(self) -> list[str]:
-        """The classes of the pretrained model's own head."""
-        return [str(name) for _, name in sorted(self.source.config.id2label.items())]
 
     @cached_property
     def pads_left(self) -> bool:
@@ -45,9 +39,12 @@ class LabelledTexts(Preprocessor):
             )
 
     def cache_key(self, training: TrainingFacts) -> Any:
-        return ["val", training["classes"]] if training else [self.kind, self.model_classes]
+        return ["val", training["classes"]] if training else [self.kind, self.source.classes]
 
-    def example(self, row: Row) -> list[str]:
+    def example(self, row: Row) -> Any:
+        return self.texts_of(row)
+
+    def texts_of(self, row: Row) -> list[str]:
         return [self.text_at(row, index) for index in range(len(self.input_columns))]
 
     def survey(self, rows: Iterator[Row], folder: Path, training: TrainingFacts) -> dict[str, Any]:
@@ -57,15 +54,15 @@ class LabelledTexts(Preprocessor):
         elif self.kind == "regression" or (self.kind == "auto" and labels.is_regression()):
             classes = None
         else:
-            classes = labels.class_names(self.model_classes)
+            classes = labels.class_names(self.source.classes)
         targets = labels.as_classes(classes) if classes else labels.as_numbers()
         np.save(folder / "targets.npy", targets)
         return {"classes": classes}
 
     def tokenise(self, batches: Iterable[list[list[str]]]) -> Iterator[Tokens]:
-        return map(self._tokens, batches)
+        return map(self.tokens_of, batches)
 
-    def _tokens(self, examples: list[list[str]]) -> Tokens:
+    def tokens_of(self, examples: list[list[str]]) -> Tokens:
         if self.source.config.is_encoder_decoder and (end := self.tokenizer.eos_token):
             # These models fail on a batch in which one text spells out their end token.
             spaced = f"{end[0]} {end[1:]}"
@@ -89,7 +86,8 @@ class LabelledTexts(Preprocessor):
             batch["labels"] = labels if labels.is_floating_point() else labels.long()
         return batch
 
-    def describe(self, rows: TokenRows, header_given: bool) -> dict[str, str]:
+    def describe(self, splits: Any, header_given: bool) -> dict[str, str]:
+        rows = splits.training_rows()
         targets, classes = rows.targets, rows.facts["classes"]
         assert targets is not None
         how = "inferred; task.kind sets it" if self.kind == "auto" else "as task.kind says"
@@ -97,16 +95,20 @@ class LabelledTexts(Preprocessor):
             span = f"from {targets.min():g} to {targets.max():g}, mean {targets.mean():.3g}"
             return {"labels": f"regression ({how}), {span}"}
 
-        counts = np.bincount(targets, minlength=len(classes))
-        shares = [
-            f"{quoted(classes[index])} {counts[index]:,} ({counts[index] / len(targets):.1%})"
-            for index in np.argsort(-counts, kind="stable")
-        ]
-        if len(shares) > CLASSES_LISTED:
-            shares[CLASSES_LISTED // 2 : -CLASSES_LISTED // 2] = ["..."]
-        _warn_of_doubtful_classes(classes, counts, targets[0] if header_given else None)
-        labels = f"{len(classes):,} classes ({how})"
-        return {"labels": labels, "class balance": ", ".join(shares)}
+        counts = splits.class_counts()
+        _warn_of_doubtful_classes(classes, np.array(counts), targets[0] if header_given else None)
+        return describe_classes(classes, counts) | {"labels": f"{len(classes):,} classes ({how})"}
+
+
+def describe_classes(classes: list[str], counts: list[int]) -> dict[str, str]:
+    total, by_size = (
+        sum(counts),
+        sorted(zip(classes, counts, strict=True), key=lambda each: -each[1]),
+    )
+    shares = [f"{quoted(name)} {count:,} ({count / total:.1%})" for name, count in by_size]
+    if len(shares) > CLASSES_LISTED:
+        shares[CLASSES_LISTED // 2 : -CLASSES_LISTED // 2] = ["..."]
+    return {"labels": f"{len(classes):,} classes", "class balance": ", ".join(shares)}
 
 
 def _warn_of_doubtful_classes(names: list[str], counts: np.ndarray, first: int | None) -> None:

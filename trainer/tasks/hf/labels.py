@@ -41,7 +41,7 @@ class LabelColumn:
                 numbers.add(text, row)
                 if not self.first_without_text and is_blank(row.values[:-1]):
                     self.first_without_text = row.place
-                key = _key(text)
+                key = label_key(text)
                 if key not in code_by_key and len(self.texts) <= MAX_CLASSES:
                     code_by_key[key] = len(self.texts)
                     self.texts.append(text)
@@ -64,33 +64,24 @@ class LabelColumn:
         return False
 
     def class_names(self, of_model: Sequence[str]) -> list[str]:
-        """Sorted, or in the order of the model's own head if that has the same classes."""
         self._check_class_count()
         if len(self.texts) < 2:
             raise DataError(
                 f"{self.files[0].origin.name}: every row has the label {quoted(self.texts[0])}. "
                 "A classifier needs at least two classes; check task.label."
             )
-        keys = [_key(text) for text in self.texts]
-        if all(re.fullmatch(r"-?\d{1,18}", key) for key in keys):
-            names = sorted(keys, key=lambda key: (int(key), key))
-        else:
-            names = sorted(self.texts)
-        known = [fold(name) for name in of_model]
-        if sorted(known) == sorted(map(fold, names)):
-            names.sort(key=lambda name: known.index(fold(name)))
-        return names
+        return in_class_order(self.texts, of_model)
 
     def as_classes(self, names: Sequence[str]) -> np.ndarray:
-        index = {_key(name): number for number, name in enumerate(names)}
+        index = {label_key(name): number for number, name in enumerate(names)}
         for text, place in zip(self.texts, self.places, strict=True):
-            if _key(text) not in index:
+            if label_key(text) not in index:
                 raise DataError(
                     f"{place}: the label {quoted(text)} does not occur in the training data."
                     f"{did_you_mean(text, names)} Correct or remove the row, or add that class to "
                     f"the training data, which has {listed(names, 8)}."
                 )
-        return np.array([index[_key(text)] for text in self.texts], np.int32)[self.codes]
+        return np.array([index[label_key(text)] for text in self.texts], np.int32)[self.codes]
 
     def as_numbers(self) -> np.ndarray:
         numbers = [file.checked(self.column) for file in self.files]
@@ -109,6 +100,11 @@ class LabelColumn:
             )
 
     def _text(self, row: Row) -> str:
+        if isinstance(row.values[-1], list):
+            raise DataError(
+                f"{row.place}: {self.column} must be one text or number, but is a list. For rows "
+                "with several labels, add task.kind=multi_label."
+            )
         text = text_of(row.values[-1], row, self.column).strip()
         if not text or text in SPREADSHEET_ERRORS:
             fault = f"the spreadsheet error {text}" if text else "empty"
@@ -119,6 +115,19 @@ class LabelColumn:
                 "which is the limit for a label. Check task.label."
             )
         return text
+
+
+def in_class_order(labels: list[str], of_model: Sequence[str]) -> list[str]:
+    """Sorted, or in the order of the model's own head if that has the same classes."""
+    keys = [label_key(text) for text in labels]
+    if all(re.fullmatch(r"-?\d{1,18}", key) for key in keys):
+        names = sorted(keys, key=lambda key: (int(key), key))
+    else:
+        names = sorted(labels)
+    known = [fold(name) for name in of_model]
+    if sorted(known) == sorted(map(fold, names)):
+        names.sort(key=lambda name: known.index(fold(name)))
+    return names
 
 
 class _Numbers:
@@ -181,7 +190,7 @@ def _usable(number: float | None) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _key(text: str) -> str:
+def label_key(text: str) -> str:
     """One class is 1 or 1.0, and true or TRUE, depending on the program that saved the file."""
     if whole := WHOLE_WITH_DECIMALS.fullmatch(text):
         return whole[1]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from trainer.tasks.hf.chunked_loss import LogitTransform, chunked_cross_entropy
+from trainer.tasks.hf.chunked_loss import LogitTransform, chunked_cross_entropy, chunked_log_probs
 from trainer.tasks.hf.frozen_base import NarrowLinear
 from trainer.tasks.hf.loss import Batch, Loss
 from trainer.tasks.hf.preprocessor import Preprocessor
@@ -31,7 +31,7 @@ _wanted = threading.local()  # DataParallel runs its replicas in threads.
 class TokenLoss(Loss):
     """A batch has the model's own arguments, and the flat `positions` that predict a label."""
 
-    metric_names = ("perplexity",)
+    metric_names: tuple[str, ...] = ("perplexity",)
     skips_logits = False
     _transform: LogitTransform | None = None  # It is set if the loss can be taken in chunks.
 
@@ -50,20 +50,41 @@ class TokenLoss(Loss):
 
     def loss_on_labelled_positions(self, model: Any, batch: Batch) -> Tensor:
         inputs, targets = self.inputs_and_targets(model, batch)
-        projection = model.get_output_embeddings()
-        if (
-            not self._transform
-            or _may_change_logits(model, projection)
-            or len(targets) * projection.out_features < FEWEST_LOGITS_IN_CHUNKS
-        ):
+        if not (transform := self._transform_for_chunks(model, len(targets))):
             return cross_entropy(self._logits(model, batch, inputs), targets)
+        return chunked_cross_entropy(*self._unprojected(model, batch, inputs), targets, transform)
+
+    def log_probs_of_labels(self, model: Any, batch: Batch) -> Tensor:
+        """One for each of the batch's `positions`."""
+        inputs, targets = self.inputs_and_targets(model, batch)
+        if transform := self._transform_for_chunks(model, len(targets)):
+            return chunked_log_probs(*self._unprojected(model, batch, inputs), targets, transform)
+        if self.skips_logits:
+            logits = self._logits(model, batch, inputs)
+        else:
+            logits = model(**inputs, use_cache=False).logits.flatten(0, 1)[batch["positions"]]
+        return -cross_entropy(logits.float(), targets, reduction="none")
+
+    def _transform_for_chunks(self, model: Any, tokens: int) -> LogitTransform | None:
+        projection = model.get_output_embeddings()
+        if not self._transform or _may_change_logits(model, projection):
+            return None
+        return (
+            self._transform if tokens * projection.out_features >= FEWEST_LOGITS_IN_CHUNKS else None
+        )
+
+    def _unprojected(
+        self, model: Any, batch: Batch, inputs: Batch
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The hidden states of the labelled positions, and the projection's weight and bias."""
+        projection = model.get_output_embeddings()
         hidden: list[Tensor] = []
         self._logits(model, batch, inputs, divert_to=hidden)
         # BART and its kin add a buffer to their logits.
         biases = [projection.bias, getattr(model, "final_logits_bias", None)]
         flat = [each.flatten() for each in biases if each is not None]
         bias = torch.stack(flat).sum(0) if flat else None
-        return chunked_cross_entropy(hidden[0], projection.weight, bias, targets, self._transform)
+        return hidden[0], projection.weight, bias
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
         return self._logits(model, batch, self.inputs_and_targets(model, batch)[0])

@@ -16,6 +16,8 @@ from trainer.utils.blocks import repeated_blocks
 LORA_VERSION = 2
 PEFT_TASKS = {
     "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+    "": "FEATURE_EXTRACTION",
     "CausalLM": "CAUSAL_LM",
     "Seq2SeqLM": "SEQ_2_SEQ_LM",
 }
@@ -61,7 +63,7 @@ class Lora:
         layers = self._layers(model, whole, version)
         linear = {name: each for name, each in layers.items() if isinstance(each, nn.Module)}
         config = LoraConfig(
-            task_type=PEFT_TASKS[kind],
+            task_type=PEFT_TASKS.get(kind),
             r=self.rank,
             lora_alpha=self.alpha,
             lora_dropout=self.dropout,
@@ -93,11 +95,13 @@ class Lora:
 
         left_out = tuple(f"{name}." for name in [*whole, *(_towers(model) if version > 1 else ())])
         found: dict[str, Any] = {}
+        reads_images = model.main_input_name == "pixel_values"
         for block_name, block in repeated_blocks(model).items():
             for name, layer in block.named_modules(prefix=block_name):
                 if f"{name}.".startswith(left_out):
                     continue
-                if isinstance(layer, nn.Linear | Conv1D):
+                is_convolution = isinstance(layer, nn.Conv2d) and layer.groups == 1
+                if isinstance(layer, nn.Linear | Conv1D) or (is_convolution and reads_images):
                     found[name] = layer
                 elif is_experts(layer) and version > 1:
                     weights = layer.named_parameters(name, recurse=False)

@@ -31,8 +31,9 @@ class Loss(ABC):
     _padding_free: PaddingFreePass | None = None
     _reader: Reader | None = None
 
-    @abstractmethod
-    def __call__(self, model: Any, batch: Batch) -> Tensor: ...
+    def __call__(self, model: Any, batch: Batch) -> Any:
+        """A task whose loss couples rows has that loss itself."""
+        raise NotImplementedError
 
     @abstractmethod
     def logits(self, model: Any, batch: Batch) -> Tensor:
@@ -90,6 +91,10 @@ class Loss(ABC):
 
     def metrics(self, loss: float, outputs: Mapping[str, Tensor]) -> dict[str, float]:
         return {}
+
+    def report(self, outputs: Mapping[str, Tensor]) -> Any:
+        """A `ClassReport` of an evaluation's outputs, if there are classes."""
+        return None
 
     def describe(self) -> dict[str, str]:
         return {}

@@ -36,6 +36,9 @@ class MixedTokenRows(MixedRows):
         targets = [rows.targets for rows in self.sources.values()]
         return None if targets[0] is None else np.concatenate(targets)
 
+    def checksum(self) -> str:
+        return digest({name: rows.checksum() for name, rows in self.sources.items()})
+
     def place(self, index: int) -> str:
         name, own = self.locate(index)
         return str(self.sources[name].place(own))

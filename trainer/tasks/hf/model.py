@@ -57,7 +57,7 @@ class ModelLoader:
         """The transformers model in float32 and eval mode. It must know token `largest_id`."""
         import transformers
 
-        auto = getattr(transformers, f"AutoModelFor{self.kind}")
+        auto = getattr(transformers, f"AutoModelFor{self.kind}" if self.kind else "AutoModel")
         if self.defers or self.base_dtype != "fp32":  # Each pass then makes and frees every weight.
             return_freed_memory()
         if self.source.changes and not self._restored:
@@ -72,7 +72,8 @@ class ModelLoader:
             self._read_weights(model)
         self._base_tokens = _steering_tokens(model)
         largest_id = max(largest_id, self.source.pad_id)
-        size = getattr(model.get_input_embeddings(), "num_embeddings", None)
+        reads_tokens = model.main_input_name == "input_ids"
+        size = getattr(model.get_input_embeddings(), "num_embeddings", None) if reads_tokens else 0
         if size and largest_id >= size:
             raise DataError(
                 f"task.model: the tokenizer of {self.source.name} gives token {largest_id:,}, "

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
-
-from torch import Tensor
+from typing import Any, ClassVar, NamedTuple
 
 from trainer.data.cells import text_of
 from trainer.data.rows import Column, Row
@@ -22,6 +20,13 @@ CHARACTERS_PER_TOKEN = 200
 
 # What `survey` found in the training rows. It is `None` while those rows themselves are prepared.
 TrainingFacts = Mapping[str, Any] | None
+
+
+class ShownSequence(NamedTuple):
+    ids: Sequence[int]
+    trained: Sequence[int] | None  # It is true for each token that has a loss.
+    label: Any = None
+    role: str | None = None
 
 
 @dataclass(eq=False)
@@ -47,7 +52,7 @@ class Preprocessor(ABC):
         """Gives at most one `Tokens` for each batch. Batches may go to different processes."""
 
     @abstractmethod
-    def collate(self, rows: list[TokenRow]) -> dict[str, Tensor]: ...
+    def collate(self, rows: list[TokenRow]) -> dict[str, Any]: ...
 
     @abstractmethod
     def check_model(self) -> None:
@@ -70,6 +75,10 @@ class Preprocessor(ABC):
 
     def prepare_export(self) -> None:  # noqa: B027
         """Makes the tokenizer do alone what this class has done for it."""
+
+    def sequences_to_show(self, row: TokenRow) -> list[ShownSequence]:
+        """For `trainer show`. Without any, it decodes the `input_ids` and `labels` of a batch."""
+        return []
 
     def take_counts(self) -> Counter[str]:
         """How often `tokenise` has had to leave out or change something since the last call."""

@@ -39,7 +39,7 @@ class TokenArrays(NamedTuple):
         columns = {}
         for name, rows in tokens.columns.items():
             lengths = np.fromiter(map(len, rows), np.int32, len(rows))
-            kind = np.int32 if name.endswith(TOKEN_COLUMNS) else np.int8
+            kind = np.int32 if name.endswith(TOKEN_COLUMNS) else getattr(rows[0], "dtype", np.int8)
             columns[name] = lengths, np.fromiter(chain.from_iterable(rows), kind, lengths.sum())
         places = (np.array(each) if each else None for each in tokens[2:])
         return cls(columns, np.array(tokens.truncated, bool), *places)

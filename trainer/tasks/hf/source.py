@@ -44,7 +44,7 @@ def quiet() -> Iterator[None]:
 
 def _without_call_settings(tokenizer: Any) -> Any:
     """A fast tokenizer keeps, and saves, the truncation and padding that it was last asked for."""
-    if tokenizer.is_fast:
+    if getattr(tokenizer, "backend_tokenizer", None) and tokenizer.is_fast:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
     return tokenizer
@@ -144,6 +144,11 @@ class ModelSource:
             rules = [self.vocabulary, options]
         settings = [getattr(tokenizer, name, None) for name in TOKENIZER_SETTINGS]
         return digest([type(tokenizer).__name__, rules, settings])
+
+    @cached_property
+    def classes(self) -> list[str]:
+        """Those of the pretrained model's own head."""
+        return [str(name) for _, name in sorted(self.config.id2label.items())]
 
     @cached_property
     def positions(self) -> int | None:

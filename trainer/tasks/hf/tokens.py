@@ -13,17 +13,18 @@ from trainer.utils.formatting import counted
 
 ROWS_PER_BATCH = 1000
 CHARACTERS_PER_BATCH = 500_000
-# A column of tokens has a name that ends so. The others hold small numbers that describe them.
+# A column of tokens has a name that ends so. Others hold small numbers, or arrays of one type.
 TOKEN_COLUMNS = ("input_ids", "labels")
+ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION = 64, 4096
 IGNORED = -100  # The label of a position that has no loss.
 
 TokenRow = dict[str, Any]
 
 
 class Tokens(NamedTuple):
-    """A batch of rows: each column has a list of numbers for each row."""
+    """A batch of rows: each column has a list or an array of numbers for each row."""
 
-    columns: dict[str, Sequence[Sequence[int]]]
+    columns: dict[str, Any]
     truncated: Sequence[bool]
     # For each row, the number of the example in which it starts, among all that `tokenise` got,
     # and how many lines below that example's first. By default, each example is one row.
@@ -71,6 +72,10 @@ def in_batches(rows: Iterable[Row], most: int = CHARACTERS_PER_BATCH) -> Iterato
             batch, characters = [], 0
     if batch:
         yield batch
+
+
+def batches_to_predict(lengths: Sequence[int]) -> Iterator[list[int]]:
+    return by_length(lengths, ROWS_PER_PREDICTION, TOKENS_PER_PREDICTION)
 
 
 def by_length(lengths: Sequence[int], most_rows: int, most_tokens: int) -> Iterator[list[int]]:

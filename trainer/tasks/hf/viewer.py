@@ -7,6 +7,7 @@ import numpy as np
 
 from trainer.data.viewer import RowViewer, ShownRow
 from trainer.tasks.hf.token_rows import TokenRows
+from trainer.tasks.hf.tokens import IGNORED, TokenRow
 
 
 class TokenViewer(RowViewer):
@@ -24,9 +25,20 @@ class TokenViewer(RowViewer):
         return str(self.dataset.place(index))
 
     def show(self, index: int) -> ShownRow:
-        row = self.dataset[index]
+        return self.sequences(index)[0]
+
+    def sequences(self, index: int) -> list[ShownRow]:
+        row, shown = self.dataset[index], []
+        for ids, trained, label, role in self.task.preprocessor.sequences_to_show(row):
+            labels = None if trained is None else np.where(trained, ids, IGNORED)
+            shown.append(
+                self.decoded(self.source(index), ids, labels)._replace(label=label, role=role)
+            )
+        return shown or [self._as_collated(row, index)]
+
+    def _as_collated(self, row: TokenRow, index: int) -> ShownRow:
         batch = self.task.collate([row])
-        apart = np.ndim(row.get("labels")) == 1
+        apart = np.ndim(row.get("labels", 0)) == 1
         shown = self.decoded(self.source(index), batch["input_ids"][0], batch["labels"][0], apart)
         classes = self.dataset.facts.get("classes")
         return shown._replace(label=classes[shown.label]) if classes else shown

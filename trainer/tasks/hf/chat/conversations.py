@@ -10,7 +10,7 @@ from typing import Any
 from trainer.data.cells import text_of
 from trainer.data.rows import Row
 from trainer.errors import ConfigError, DataError
-from trainer.tasks.hf.causal_text import CausalPreprocessor
+from trainer.tasks.hf.causal_text import CausalPreprocessor, MarkedTokens
 from trainer.tasks.hf.chat import markers
 from trainer.tasks.hf.chat.messages import (
     Conversation,
@@ -96,10 +96,15 @@ class Conversations(CausalPreprocessor):
         return [writer.source, writer.ends, vars(writer.closing), self.tokenizer.special_tokens_map]
 
     def survey(self, rows: Iterator[Row], folder: Path, training: TrainingFacts) -> dict[str, Any]:
-        if training is not None or not (switch := markers.thinking_switch(self.writer.template)):
+        if training is not None or not (facts := self.facts_of_reasoning()):
             return {}
         reasons = any(m.reasoning for row in rows for m in self.example(row).messages if m.trained)
-        return {"thinking_switch": switch} if reasons else {}
+        return facts if reasons else {}
+
+    def facts_of_reasoning(self) -> dict[str, Any]:
+        """What `adopt` needs to know if the training rows have reasoning."""
+        switch = markers.thinking_switch(self.writer.template)
+        return {"thinking_switch": switch} if switch else {}
 
     def adopt(self, training: TrainingFacts) -> None:
         """Replies with reasoning are generated with it switched on, so it becomes the default."""
@@ -194,6 +199,22 @@ class Conversations(CausalPreprocessor):
                 self._counts[STOPS_EARLY] += 1
         self._counts[TRUNCATED] += left
         return sequences
+
+    def whole_sequence(self, conversation: Conversation) -> MarkedTokens:
+        """All the trained replies in one sequence, whatever its length."""
+        self._count_unused(conversation)
+        ids, trained = list[int](), list[int]()
+        for continues, prompt, reply in self.writer.replies(conversation):
+            if ids and not continues:
+                raise DataError(
+                    f"{conversation.place}: the chat template rewrites earlier replies, so a "
+                    "response can have only one. Move the others into the prompt."
+                )
+            prompt = prompt if continues else self._one_start(prompt)
+            ids, trained = ids + prompt + reply, trained + [0] * len(prompt) + [1] * len(reply)
+        if not ids:
+            raise DataError(f"{conversation.place}: a response has the weight 0. Remove that.")
+        return ids, trained
 
     def _one_start(self, prompt: list[int]) -> list[int]:
         """The first message may spell out the start token that the template writes before it."""

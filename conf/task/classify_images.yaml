@@ -1,0 +1,27 @@
+# @package _global_
+task:
+  name: classify_images
+  model: ???           # a Hugging Face name or a folder
+  train: ???           # a folder with a folder for each class, or a table
+  val: null
+  val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+  test: null           # scored once at the end, with the best weights
+  image: image         # in a table, the column of paths, which start at the table's folder
+  label: label
+  random_crop: 0.5     # the least share of an image's area that a crop keeps; 1 for no crop
+  random_flip: true    # mirrors half of the images from left to right
+  class_weights: null  # balanced, or {NAME: WEIGHT}
+  label_smoothing: 0.0
+  columns: null        # the column names of a file without a header
+  revision: null       # a branch, tag or commit of a model on the Hub
+  from_scratch: false  # true starts from random weights, in the architecture of model
+  config: {}           # changes to the model's config, such as {num_hidden_layers: 4}
+  lora: null           # a rank, such as 8, to train adapters only
+  lora_alpha: null     # twice the rank unless set
+  lora_dropout: null
+  lora_targets: null   # endings of layer names; null takes every linear layer in the blocks
+  base_dtype: fp32     # with lora, how the frozen weights are held: fp32, bf16 or nf4
+  gradient_checkpointing: false
+train:
+  epochs: 3
+  batch_size: 32

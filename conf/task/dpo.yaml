@@ -1,0 +1,31 @@
+# @package _global_
+task:
+  name: dpo
+  model: ???           # a Hugging Face name or a folder
+  train: ???           # a file, folder, glob, list of them, or hf://OWNER/NAME
+  val: null
+  val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+  test: null           # scored once at the end, with the best weights
+  mix: null            # in place of train: {NAME: {train, weight, ...}} for each source
+  prompt: prompt       # a column of texts or of messages; null if the responses are whole chats
+  chosen: chosen
+  rejected: rejected
+  beta: 0.1            # a larger one keeps the model closer to the reference
+  as_chat: false       # true puts plain texts through the chat template
+  chat_template: null  # a .jinja file, or a model to take it from; the model's own unless set
+  tools: null          # a chat file's column of tools: tools unless set, if it is there
+  system: null         # a chat file's column of system text: system unless set, if it is there
+  separator: null      # between a plain prompt and its response: a line break unless set
+  columns: null        # the column names of a file without a header
+  max_length: null     # in tokens; 1024 unless set, or the limit of the model if lower
+  revision: null       # a branch, tag or commit of a model on the Hub
+  from_scratch: false  # true starts from random weights, in the architecture of model
+  config: {}           # changes to the model's config, such as {num_hidden_layers: 4}
+  lora: null           # a rank, such as 8, to train adapters only
+  lora_alpha: null     # twice the rank unless set
+  lora_targets: null   # endings of layer names; null takes every linear layer in the blocks
+  base_dtype: fp32     # with lora, how the frozen weights are held: fp32, bf16 or nf4
+  gradient_checkpointing: false
+train:
+  epochs: 1
+  batch_size: 8

@@ -1,0 +1,29 @@
+# @package _global_
+task:
+  name: embed
+  model: ???           # a Hugging Face name or a folder
+  train: ???           # a file, folder, glob, list of them, or hf://OWNER/NAME
+  val: null
+  val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+  test: null           # scored once at the end, with the best weights
+  mix: null            # in place of train: {NAME: {train, weight, ...}} for each source
+  query: query
+  positive: positive   # the column of each query's passage
+  negative: null       # columns of hard negatives: negative unless set, if it is there
+  scale: 20.0          # cosines are multiplied by it, the inverse of a temperature
+  query_prompt: null   # goes before each query; the model's own unless set
+  passage_prompt: null
+  columns: null        # the column names of a file without a header
+  max_length: null     # in tokens; the model's own unless set
+  revision: null       # a branch, tag or commit of a model on the Hub
+  from_scratch: false  # true starts from random weights, in the architecture of model
+  config: {}           # changes to the model's config, such as {num_hidden_layers: 4}
+  lora: null           # a rank, such as 8, to train adapters only
+  lora_alpha: null     # twice the rank unless set
+  lora_dropout: null
+  lora_targets: null   # endings of layer names; null takes every linear layer in the blocks
+  base_dtype: fp32     # with lora, how the frozen weights are held: fp32, bf16 or nf4
+  gradient_checkpointing: false
+train:
+  epochs: 1
+  batch_size: 32

@@ -1,0 +1,25 @@
+# @package _global_
+task:
+  name: tag
+  model: ???           # a Hugging Face name or a folder
+  train: ???           # a file, folder, glob, list of them, or hf://OWNER/NAME
+  val: null
+  val_fraction: null   # without val, a seeded part of train validates: 0.1 unless set
+  test: null           # scored once at the end, with the best weights
+  mix: null            # in place of train: {NAME: {train, weight, ...}} for each source
+  tokens: tokens       # a column of lists of words; in a CoNLL file, the first unless named
+  tags: tags           # a column of lists of tags; in a CoNLL file, the last unless named
+  columns: null        # the column names of a file without a header
+  max_length: null     # a window's tokens; 512 unless set, or the limit of the model if lower
+  revision: null       # a branch, tag or commit of a model on the Hub
+  from_scratch: false  # true starts from random weights, in the architecture of model
+  config: {}           # changes to the model's config, such as {num_hidden_layers: 4}
+  lora: null           # a rank, such as 8, to train adapters only
+  lora_alpha: null     # twice the rank unless set
+  lora_dropout: null
+  lora_targets: null   # endings of layer names; null takes every linear layer in the blocks
+  base_dtype: fp32     # with lora, how the frozen weights are held: fp32, bf16 or nf4
+  gradient_checkpointing: false
+train:
+  epochs: 3
+  batch_size: 32

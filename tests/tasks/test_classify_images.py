@@ -1,0 +1,101 @@
+"""Images as people have them, and a result that does not depend on the split."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import trainer
+from tests.release.answers import printed
+from tests.tiny_models import pictures, tiny_vision_model, write_csv
+from tests.toys import assert_same_weights, train_object
+from trainer.tasks.images import reading
+from trainer.tasks.supervised import Supervised
+
+COMMON = ["task=classify_images", "device=cpu", "log.to=[]", "train.batch_size=5", "train.steps=2"]
+
+
+def saved(image, format, **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def test_every_mode_reads_as_it_looks():
+    looks = np.full((16, 32, 3), 255, np.uint8)
+    looks[:8, :16] = 0
+    image, exif = Image.fromarray(looks), Image.Exif()
+    exif[274] = 6  # A viewer turns it by 90 degrees.
+    cut_out = Image.new("RGBA", image.size, (0, 0, 0, 0))
+    cut_out.paste((0, 0, 0, 255), (0, 0, 16, 8))
+    files = [
+        *(saved(image.convert(mode), "PNG") for mode in ("1", "L", "P")),
+        *(saved(each, "PNG") for each in (cut_out, cut_out.convert("LA"))),
+        saved(cut_out, "GIF"),
+        saved(image.convert("CMYK"), "JPEG", quality=100),
+        saved(image.rotate(90, expand=True), "JPEG", quality=100, exif=exif),
+    ]
+    for content in files:
+        np.testing.assert_allclose(reading.open_image(content, "a"), looks, atol=3)
+    deep = saved(Image.fromarray(np.full((2, 2), 128 * 257, np.uint16)), "PNG")
+    assert reading.open_image(deep, "a").getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_broken_and_oversized_images_are_named_before_training(tmp_path, monkeypatch):
+    pictures(tmp_path / "train", 6)
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (60, 60, 3), np.uint8))
+    (tmp_path / "train/red/cut.jpg").write_bytes(saved(noise, "JPEG")[:1500])
+    (tmp_path / "train/red/page.png").write_text("<html>")
+    Image.new("1", (100, 100)).save(tmp_path / "train/red/huge.png")
+    monkeypatch.setattr(reading, "MAX_PIXELS", 5000)
+    words = [
+        f"task.model={tiny_vision_model(tmp_path / 'vit')}",
+        f"task.train={tmp_path / 'train'}",
+    ]
+    with pytest.raises(
+        trainer.TrainerError, match=r"(?s)3 images.*cut.jpg.*huge.png has more.*page.png"
+    ):
+        trainer.run([*COMMON, *words, f"run_dir={tmp_path / 'run'}"])
+    assert not (tmp_path / "run").exists()
+
+
+def test_crops_and_flips_are_the_same_under_any_split_and_from_a_table(tmp_path):
+    rows = sorted(pictures(tmp_path / "train", 12), key=lambda row: row["image"])
+    relative = [row | {"image": row["image"].removeprefix(f"{tmp_path}/")} for row in rows]
+    model, folder = (
+        f"task.model={tiny_vision_model(tmp_path / 'vit')}",
+        f"task.train={tmp_path / 'train'}",
+    )
+    runs = {
+        "whole": [folder],
+        "split": [
+            f"task.train={write_csv(tmp_path / 'a.csv', relative)}",
+            "accum=fixed",
+            "accum.steps=3",
+        ],
+        "plain": [folder, "task.random_crop=1", "task.random_flip=false"],
+    }
+    for name, words in runs.items():
+        trainer.run(
+            [*COMMON, model, "optim=sgd", "optim.lr=0.1", *words, f"run_dir={tmp_path / name}"]
+        )
+    assert_same_weights(tmp_path / "whole", tmp_path / "split", 1e-6)
+    with pytest.raises(AssertionError):
+        assert_same_weights(tmp_path / "whole", tmp_path / "plain", 1e-4)
+    lines = printed("predict", tmp_path / "whole", "--input", tmp_path / "train").splitlines()
+    alone = json.loads(printed("predict", tmp_path / "whole", "--prompt", rows[0]["image"]))
+    assert [json.loads(line)["image"] for line in lines] == [row["image"] for row in rows]
+    assert json.loads(lines[0])["predicted_score"] == pytest.approx(alone["score"], abs=1e-6)
+
+
+def test_supervised_takes_a_model_that_returns_logits_in_an_object(tmp_path):
+    from transformers import AutoModelForImageClassification
+
+    folder = tiny_vision_model(tmp_path / "vit")
+    rows = [(torch.full((3, 16, 16), n % 2 - 0.5), n % 2) for n in range(20)]
+    model = lambda: AutoModelForImageClassification.from_pretrained(folder)  # noqa: E731
+    task = Supervised(model, lambda: rows, torch.nn.CrossEntropyLoss(), test=lambda: rows[:4])
+    summary = train_object(task, tmp_path / "run", "train.steps=10", "optim.lr=0.01")
+    assert summary.metrics["test/accuracy"] == 1

@@ -1,0 +1,137 @@
+"""task=embed against sentence-transformers, and against the formula where that has none."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses, modules
+
+import trainer
+from tests.parallel.group import run
+from tests.release.answers import printed
+from tests.tiny_models import questions, tiny_model, write_jsonl
+from tests.toys import assert_same_weights
+from trainer.checkpoint import load_weights
+from trainer.tasks.embedding.contrastive import in_batch_loss, retrieval_metrics
+
+SGD = ["optim=sgd", "optim.lr=0.1", "optim.momentum=0", "optim.weight_decay=0", "sched=constant"]
+PROMPTS = {"query": "the ", "document": "a book "}
+
+
+def words(model, folder, rows, *more):
+    data = [f"task.train={write_jsonl(folder / 'train.jsonl', rows)}", "task.val_fraction=0"]
+    rest = ["device=cpu", "log.to=[]", "train.clip_norm=null", f"train.batch_size={len(rows)}"]
+    return ["task=embed", f"task.model={model}", *data, *SGD, *rest, *more]
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "with_prompt", "hard"),
+    [
+        ("bert", "mean", False, True),
+        ("bert", ("max", "cls", "mean_sqrt_len_tokens"), True, False),
+        ("bert", "cls", True, False),
+        ("llama", "lasttoken", True, True),
+        ("llama", "weightedmean", False, False),
+    ],
+)
+def test_a_split_step_and_the_export_are_those_of_sentence_transformers(
+    tmp_path, kind, mode, with_prompt, hard
+):
+    tiny_model(tmp_path / "plain", kind)
+    (tmp_path / "plain/chat_template.jinja").unlink(missing_ok=True)
+    parts = [
+        modules.Transformer(str(tmp_path / "plain")),
+        modules.Pooling(16, mode, with_prompt),
+    ]
+    peer = SentenceTransformer(
+        modules=[*parts, *[modules.Normalize()] * hard], prompts=PROMPTS, device="cpu"
+    )
+    peer.max_seq_length = 14
+    peer.save(str(tmp_path / "base"), create_model_card=False)
+    rows = questions(7, negatives=hard)
+    split = ["train.steps=1", "accum=fixed", "accum.steps=3", f"run_dir={tmp_path / 'run'}"]
+    summary = trainer.run(words(tmp_path / "base", tmp_path, rows, *split))
+
+    texts = {key: [row[key] for row in rows] for key in rows[0]}
+    prompts = [PROMPTS["query" if key == "query" else "document"] for key in texts]
+    features = [
+        peer.preprocess(each, prompt=prompt)
+        for each, prompt in zip(texts.values(), prompts, strict=True)
+    ]
+    loss = losses.MultipleNegativesRankingLoss(peer)(features, None)
+    loss.backward()
+    torch.optim.SGD(peer.parameters(), lr=0.1).step()
+    assert summary.metrics["train/loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert_same_weights(tmp_path / "run", dict(peer[0].auto_model.state_dict()), 1e-5)
+
+    printed("export", tmp_path / "run", tmp_path / "export")
+    exported = SentenceTransformer(str(tmp_path / "export"), device="cpu")
+    for key, method in (("query", "encode_query"), ("positive", "encode_document")):
+        path = write_jsonl(tmp_path / "input.jsonl", [{key: text} for text in texts[key]])
+        lines = printed("predict", tmp_path / "run", "--input", path).splitlines()
+        vectors = [json.loads(line)["predicted_vector"] for line in lines]
+        for model in (exported, peer):
+            np.testing.assert_allclose(vectors, getattr(model, method)(texts[key]), atol=1e-4)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 6)), min_size=1, max_size=6))
+def test_shared_and_missing_passages_follow_the_formula(keys):
+    draw = torch.Generator().manual_seed(0)
+    table, queries = (
+        torch.randn(n, 3, generator=draw, dtype=torch.float64) for n in (7, len(keys))
+    )
+    encodings = {
+        "query": queries,
+        "passages": table[torch.tensor(keys)],
+        "keys": torch.tensor(keys),
+    }
+    losses_, ranks = [], []
+    for query, (own, _) in zip(queries, keys, strict=True):
+        scores = 20 * torch.cosine_similarity(query, table)
+        others = [key for row in keys for key in row if key not in (0, own)]
+        losses_.append(scores[[own, *others]].logsumexp(0) - scores[own])
+        ranks.append(1 + sum(bool(scores[key] > scores[own]) for key in set(others)))
+    torch.testing.assert_close(in_batch_loss(encodings, 20)[0], torch.stack(losses_).mean())
+    expected = {"mrr": np.mean(1 / np.array(ranks)), "recall_at_1": ranks.count(1) / len(ranks)}
+    assert retrieval_metrics(encodings) == pytest.approx(expected | {"recall_at_10": 1})
+
+
+def test_a_model_that_gives_every_text_one_vector_ranks_last():
+    alike = {
+        "query": torch.ones(4, 2),
+        "passages": torch.ones(4, 1, 2),
+        "keys": torch.arange(1, 5)[:, None],
+    }
+    assert retrieval_metrics(alike)["mrr"] == 0.25
+
+
+@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
+def test_dropout_and_negatives_are_the_same_in_two_processes(tmp_path, layout):
+    rows = questions(7, negatives=True)
+    rows[2]["negative"], rows[3]["positive"] = "", rows[4]["positive"]
+    common = words(tiny_model(tmp_path / "bert", dropout=0.2), tmp_path, rows, "train.steps=2")
+    run("single1", [*common, f"run_dir={tmp_path / 'one'}"])
+    run(layout, [*common, "accum.max_tokens=60", f"run_dir={tmp_path / 'two'}"])
+    assert_same_weights(tmp_path / "one", load_weights(tmp_path / "two"), 1e-5)
+
+
+def test_replay_puts_a_mismatched_pair_first(tmp_path):
+    rows = [{"query": row["positive"], "positive": row["positive"]} for row in questions(8)]
+    rows[5]["query"] = rows[1]["query"]
+    trainer.run(
+        words(
+            tiny_model(tmp_path / "bert"),
+            tmp_path,
+            rows,
+            "train.steps=1",
+            "task.scale=200",
+            f"run_dir={tmp_path}/run",
+        )
+    )
+    replayed = json.loads(printed("replay", tmp_path / "run", "--step=1", "--json"))
+    assert replayed["rows"][0]["source"].endswith("train.jsonl:6")

@@ -1,0 +1,45 @@
+"""Has the model of step 0 score the rows of a task that compares with it, as DPO does.
+
+The scores are in every checkpoint. The checkpoint of step 0 is kept too, for rows that come later.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.weights import final_weights
+from trainer.errors import CheckpointError
+from trainer.training.evaluation import Evaluator
+from trainer.training.weights import load_exactly
+from trainer.utils.console import log
+from trainer.utils.formatting import counted
+
+
+def score_reference(evaluators: Iterable[Evaluator]) -> None:
+    """The model must have the weights of step 0."""
+    for evaluator in filter(_lacks_scores, evaluators):
+        scores, rows = evaluator.engine.task._reference_scores(), evaluator.loader.dataset
+        log.info("Scoring %s with the reference, the model at step 0.", counted(len(rows), "row"))
+        replace(evaluator, on_outputs=partial(scores.add, rows))()
+
+
+def score_new_rows(evaluators: Iterable[Evaluator | None], first: Callable[[], Checkpoint]) -> bool:
+    """Returns whether there were any. The model is then left with the weights of step 0."""
+    if not (waiting := [each for each in evaluators if each and _lacks_scores(each)]):
+        return False
+    try:
+        weights = final_weights(first())
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"New rows need the run's reference, which is its checkpoint of step 0. {error}"
+        ) from None
+    engine = waiting[0].engine
+    load_exactly(engine.task, engine.model, weights, "Restore the run's own checkpoint of step 0.")
+    score_reference(waiting)
+    return True
+
+
+def _lacks_scores(evaluator: Evaluator) -> bool:
+    scores = evaluator.engine.task._reference_scores()
+    return scores is not None and scores.lacks(evaluator.loader.dataset)

@@ -1,0 +1,123 @@
+"""Predicts the class of an image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+from trainer.config.roles import Role
+from trainer.data.rows import Column, Row
+from trainer.errors import ConfigError
+from trainer.task import Sampling
+from trainer.tasks.labelling import RowClassifier
+from trainer.tasks.pretrained import with_answer
+from trainer.utils.console import progress
+from trainer.utils.validation import Rule
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from trainer.data.viewer import RowViewer
+    from trainer.tasks.images.dataset import ImageSplits, Pixels
+    from trainer.tasks.images.source import ImageModelSource
+
+IMAGES_PER_PREDICTION = 16
+Share = Annotated[float, Rule("a number above 0 and at most 1", lambda value: 0 < value <= 1)]
+
+
+@dataclass(eq=False, kw_only=True)
+class ClassifyImages(RowClassifier):
+    """Reads a folder with a folder for each class, or a table of `image` and `label`."""
+
+    per_task_key = "classify_images"
+    model_kind = "ImageClassification"
+
+    image: Annotated[str, Role.NAME] = "image"
+    label: Annotated[str, Role.NAME, Role.LABELLED_DATA] = "label"
+    random_crop: Annotated[Share, Role.TRAINING_ONLY] = 0.5
+    random_flip: Annotated[bool, Role.TRAINING_ONLY] = True
+
+    def _make_source(self) -> ImageModelSource:
+        from trainer.tasks.images.source import ImageModelSource
+
+        for key in (key for key in ("max_length", "mix") if getattr(self, key)):
+            raise ConfigError(f"task.{key} is for text, and has no effect on images. Remove it.")
+        return ImageModelSource(self.model, self.revision, self.config)
+
+    def _make_splits(self) -> ImageSplits:
+        from trainer.tasks.images.dataset import ImageSplits
+
+        return self._splits_of_files(ImageSplits)
+
+    @cached_property
+    def preprocessor(self) -> Pixels:
+        from trainer.tasks.images.dataset import Pixels
+
+        columns = [Column(self.image, "task.image"), Column(self.label, "task.label")]
+        return Pixels(self.model_source, None, columns, self.random_crop, self.random_flip)
+
+    def adapt_config(self, config: Any) -> None:
+        super().adapt_config(config)
+        config.problem_type = "single_label_classification"
+
+    def build_model(self) -> nn.Module:
+        from trainer.utils.torch_compat import BatchNorm
+
+        model = super().build_model()
+        for module in model.modules() if self.lora else ():
+            # A checkpoint of adapters has no place for new running statistics.
+            if isinstance(module, BatchNorm) and not any(
+                p.requires_grad for p in module.parameters()
+            ):
+                module.eval()
+        return model
+
+    def _try_without_padding(self, model: Any) -> str:
+        return "images have no padding"
+
+    def describe(self) -> dict[str, str]:
+        from trainer.tasks.hf.labelled_texts import describe_classes
+
+        changes = [f"a crop to {self.random_crop:.0%} of the area or more"] * (self.random_crop < 1)
+        changes += ["a flip from left to right"] * self.random_flip
+        classes = describe_classes(self.classes or [], self.splits.class_counts())
+        return super().describe() | classes | {"augmentation": " and ".join(changes) or "none"}
+
+    def _rows_for_show(self, dataset: Any) -> RowViewer | None:
+        from trainer.tasks.images.dataset import Images, ImageViewer
+
+        return ImageViewer(dataset) if isinstance(dataset, Images) else None
+
+    # After training
+
+    def predict_rows(self, model: Any, rows: list[Row], sampling: Sampling) -> list[dict[str, Any]]:
+        from trainer.utils.batches import to_device
+
+        self._refuse_sampling(sampling)
+        batch = self.collate([self.preprocessor.example(row) for row in rows])
+        logits = self.objective.logits(model.eval(), to_device(batch, model.device))
+        return self.objective.answers(logits.detach().cpu(), self._gives_all_scores)
+
+    def predict_text(self, model: Any, text: str, sampling: Sampling) -> dict[str, Any]:
+        """The prompt is the path of one image."""
+        from trainer.tasks.images.files import FileSource
+        from trainer.utils.files import user_path
+
+        path = user_path(text)
+        return self.predict_rows(model, [Row(FileSource(str(path)), 1, [path], {})], sampling)[0]
+
+    def predict_file(self, model: Any, path: str, sampling: Sampling) -> Iterator[dict[str, Any]]:
+        from trainer.tasks.images.files import image_rows
+
+        rows = list(image_rows(path, "--input", self.preprocessor.input_columns, self.columns))
+        waiting = iter(rows)
+        with progress("Predicting", len(rows)) as advance:
+            while some := list(islice(waiting, IMAGES_PER_PREDICTION)):
+                yield from map(with_answer, some, self.predict_rows(model, some, sampling))
+                advance(len(some))
+
+
+TASK = ClassifyImages

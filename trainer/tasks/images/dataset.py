@@ -1,0 +1,217 @@
+"""Labelled images: each split is checked before training, and an image is decoded when needed."""
+
+import json
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.data.cache import cached, digest
+from trainer.data.cores import usable_cores
+from trainer.data.files import checksum
+from trainer.data.rows import Row, TooFewRows
+from trainer.data.viewer import RowViewer, ShownRow
+from trainer.errors import ConfigError, DataError
+from trainer.tasks.hf.dataset import Splits, held_out
+from trainer.tasks.hf.labels import LabelColumn
+from trainer.tasks.hf.preprocessor import Preprocessor
+from trainer.tasks.hf.tokens import TokenRow, Tokens
+from trainer.tasks.images.files import image_rows
+from trainer.tasks.images.reading import augmented, open_image
+from trainer.utils.console import log, progress
+from trainer.utils.formatting import counted, first_few
+
+FAULTS_NAMED = 10
+
+
+@dataclass(eq=False)
+class Pixels(Preprocessor):
+    """Gives an image to the model's own processor, in training after a random crop and flip."""
+
+    smallest_crop: float
+    flips: bool
+
+    def check_model(self) -> None:
+        from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+
+        if type(self.source.config) not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            raise ConfigError(
+                f"{self.source.name} cannot classify images. Choose a model such as "
+                "google/vit-base-patch16-224."
+            )
+
+    def example(self, row: Row) -> TokenRow:
+        return self.of_file(row.values[0], _name_of(row))
+
+    def tokenise(self, batches: Iterable[list[Any]]) -> Iterator[Tokens]:
+        raise TypeError("Images are not kept as tokens.")
+
+    def of_file(self, path: Path, name: str, trains: bool = False) -> TokenRow:
+        image = open_image(path, name)
+        if trains and (self.smallest_crop < 1 or self.flips):
+            image = augmented(image, self.smallest_crop, self.flips)
+        return {"pixel_values": self.tokenizer(image, return_tensors="pt")["pixel_values"][0]}
+
+    def collate(self, rows: list[TokenRow]) -> dict[str, Tensor]:
+        if len({row["pixel_values"].shape for row in rows}) > 1:
+            raise DataError(
+                f"The image processor of {self.source.name} keeps images at different sizes, which "
+                "cannot form a batch. Set a size in its preprocessor_config.json."
+            )
+        return {name: torch.stack([torch.as_tensor(row[name]) for row in rows]) for name in rows[0]}
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    pixels: Pixels
+    paths: np.ndarray
+    places: np.ndarray  # Each is the image's file, or its table's file and line.
+    checksums: np.ndarray
+    targets: np.ndarray
+    facts: dict[str, Any]
+    trains: bool = False
+    lengths = None
+
+    def select(self, mask: np.ndarray) -> "Images":
+        arrays = ("paths", "places", "checksums", "targets")
+        return replace(self, **{name: getattr(self, name)[mask] for name in arrays})
+
+    def checksum(self) -> str:
+        return digest([self.checksums.tolist(), self.targets.tobytes()])
+
+    def place(self, index: int) -> str:
+        return str(self.places[index])
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> TokenRow:
+        path = Path(self.paths[index])
+        return self.pixels.of_file(path, str(path), self.trains) | {
+            "labels": int(self.targets[index])
+        }
+
+
+class ImageViewer(RowViewer):
+    def show(self, index: int) -> ShownRow:
+        images = self.dataset
+        shape = " x ".join(map(str, images[index]["pixel_values"].shape))
+        text, label = (
+            f"{images.paths[index]} as {shape}",
+            images.facts["classes"][images.targets[index]],
+        )
+        return ShownRow(images.place(index), [(text, False)], label=label)
+
+
+@dataclass(eq=False)
+class ImageSplits(Splits):
+    _rows: dict[str, Any] = field(init=False)
+
+    def largest_id(self) -> int:
+        return 0
+
+    def describe(self) -> dict[str, str]:
+        origin = " held out" if self.val is None else ""
+        train, val = (len(self._rows.get(split) or ()) for split in ("train", "val"))
+        return {"images": f"{train:,} to train on, and {val:,}{origin} to validate on"}
+
+    def _read(self, split: str, files: str | list[str]) -> Any:
+        pixels, key = self.preprocessor, f"task.{split}"
+        assert isinstance(pixels, Pixels)
+        pixels.check_model()
+        rows = list(image_rows(files, key, pixels.columns, self.header))
+        labels = LabelColumn(rows, pixels.columns[-1].name)
+        is_training = split == "train"
+        classes = (
+            labels.class_names(pixels.source.classes)
+            if is_training
+            else self.training_facts()["classes"]
+        )
+        targets, checksums = labels.as_classes(classes), _checked(rows, key)
+        facts = {"classes": classes, "source": [digest(checksums)]}
+        if not is_training and (train := self._rows.get("train")):
+            _warn_of_shared(train, rows, checksums, key)
+        paths = np.array([str(row.values[0]) for row in rows], object)
+        places = np.array([_place_of(row) for row in rows], object)
+        return Images(pixels, paths, places, np.array(checksums), targets, facts, is_training)
+
+    def _hold_out(self) -> None:
+        images = self._read("train", self.train)
+        mask = held_out(len(images), self.val_fraction, self.seed, images.targets)
+        if not mask.any():
+            raise TooFewRows(
+                f"task.train has too few images ({len(images)}) to hold some out for validation. "
+                "Give task.val, or do without: task.val_fraction=0."
+            )
+        self._settle_hold_out(digest([images.checksum(), mask.tobytes()]))
+        self._rows |= {
+            "train": images.select(~mask),
+            "val": replace(images.select(mask), trains=False),
+        }
+
+
+def _checked(rows: list[Row], key: str) -> list[str]:
+    """Each image's checksum. All are decoded once, unless these very files have passed before."""
+    if missing := [row for row in rows if not row.values[0].is_file()]:
+        _refuse([_fault_of(row) for row in missing[:FAULTS_NAMED]], len(missing), key)
+    with progress(f"Reading {key}", len(rows)) as advance:
+        checksums = [advance(1) or checksum([row.values[0]]) for row in rows]
+    cached(f"images-1-{digest(checksums)}", partial(_decode_all, rows, key))
+    return checksums
+
+
+def _decode_all(rows: list[Row], key: str, folder: Path) -> None:
+    faults = []
+    with (
+        ThreadPoolExecutor(usable_cores()) as pool,
+        progress(f"Checking {key}", len(rows)) as advance,
+    ):
+        for fault in pool.map(_fault_of, rows):
+            faults += [fault] if fault else []
+            advance(1)
+    if faults:
+        _refuse(faults[:FAULTS_NAMED], len(faults), key)
+    (folder / "facts.json").write_text(json.dumps({"images": len(rows)}))
+
+
+def _fault_of(row: Row) -> str:
+    try:
+        open_image(row.values[0], _name_of(row), quickly=True)
+    except DataError as error:
+        return str(error)
+    return ""
+
+
+def _refuse(faults: list[str], count: int, key: str) -> None:
+    if count == 1:
+        raise DataError(faults[0])
+    lines = "".join(f"\n  {fault}" for fault in faults)
+    raise DataError(f"{key} has {count:,} images that cannot be used, such as:{lines}")
+
+
+def _warn_of_shared(train: Images, rows: list[Row], checksums: list[str], key: str) -> None:
+    trained = set(train.checksums)
+    if shared := [
+        _place_of(row) for row, own in zip(rows, checksums, strict=True) if own in trained
+    ]:
+        log.warning(
+            "%s has %s that task.train has too: %s",
+            key,
+            counted(len(shared), "image"),
+            first_few(shared, 3),
+        )
+
+
+def _name_of(row: Row) -> str:
+    path = str(row.values[0])
+    return path if row.place == path else f"{row.place}: {path}"
+
+
+def _place_of(row: Row) -> str:
+    return row.place if row.place == row.origin.name else f"{row.origin.name}:{row.number}"
