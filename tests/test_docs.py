@@ -8,7 +8,18 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.tiny_models import reviews, sums, tiny_model, write_csv, write_jsonl
+from tests.tiny_models import (
+    pictures,
+    preferences,
+    questions,
+    reviews,
+    sentences,
+    sums,
+    tiny_model,
+    tiny_vision_model,
+    write_csv,
+    write_jsonl,
+)
 from tests.toys import ROOT
 from trainer.cli import execute
 from trainer.cli.parsers import COMMANDS
@@ -59,6 +70,18 @@ def workplace(tmp_path_factory):
             write_jsonl(folder / place / f"{name}.jsonl", pairs)
     (folder / "litbank").mkdir()
     write_jsonl(folder / "litbank/train-1.jsonl", rows)
+    tagged = [zip(row["tokens"], row["tags"], strict=True) for row in sentences(12)]
+    conll = "\n".join("".join(f"{word}\t{tag}\n" for word, tag in each) for each in tagged)
+    emotions = [{"text": row["text"], "labels": [row["label"]]} for row in reviews(9)]
+    by_folder = {"preferences": preferences(9), "fairytaleqa": questions(9), "goemotions": emotions}
+    for name in ("train", "dev", "test"):
+        for place in (*by_folder, "wnut17"):
+            (folder / place).mkdir(exist_ok=True)
+        for place, written in by_folder.items():
+            write_jsonl(folder / place / f"{name}.jsonl", written)
+        (folder / "wnut17" / f"{name}.conll").write_text(conll)
+        pictures(folder / "clothing" / name, 6, seed=len(name))
+    tiny_vision_model(folder / "microsoft/resnet-50", "resnet")
     write_jsonl(folder / "chats.jsonl", sums(20))
     alpaca = [{"instruction": "count", "input": "one", "output": "two"}] * 10
     write_jsonl(folder / "alpaca.json", alpaca)

@@ -1,8 +1,9 @@
-"""Times the trainer beside transformers.Trainer, Lightning, trl and a bare PyTorch loop.
+"""Times the trainer beside transformers.Trainer, Lightning, trl, sentence-transformers and a loop.
 
 python scripts/benchmark DATA [--only rte:bf16 mlp pause ...] [--peers ...] [--beside PYTHON]
 
-DATA holds rte/train.tsv, banking77/train.csv, gsm8k/train.jsonl and tinyshakespeare/input.txt.
+DATA holds rte/train.tsv, banking77/train.csv, gsm8k/train.jsonl, preferences/train.jsonl,
+fairytaleqa/train.jsonl.gz, wnut17/train.conll and tinyshakespeare/input.txt.
 The peers come with the `bench` extra. A CUDA GPU is used if there is one.
 
 The peer `grouped` is Trainer with length grouping, and `limit` is the hardware's best rate.
@@ -14,6 +15,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -28,7 +30,7 @@ from typing import Any
 from works import FRAMEWORKS, WORKS, Work
 
 RACES = ["rte:fp32", "rte:bf16", "banking77:fp32", "banking77:bf16", "gsm8k", "smollm"]
-RACES += ["shakespeare", "mlp"]
+RACES += ["dpo", "embed", "tag", "shakespeare", "mlp"]
 OTHERS = ["pause", "start", "long"]
 PEERS = sorted({peer for work in WORKS.values() for peer in work.peers + work.peers_on_request})
 BESIDE = "beside"
@@ -60,7 +62,11 @@ class Contestant:
         for line in self.process.stdout:
             if line.startswith("round "):
                 return dict(json.loads(line.removeprefix("round ")))
-        sys.exit(f"{self.process.args} failed:\n{self.log.read_text()}")
+        was_killed = self.process.wait() == -signal.SIGKILL
+        why = (
+            "was killed. If memory ran out, race fewer --peers at once" if was_killed else "failed"
+        )
+        sys.exit(f"{self.log.read_text()}\n{self.process.args} {why}.")
 
     def take_round(self) -> dict[str, Any]:
         print(file=self.process.stdin, flush=True)

@@ -148,6 +148,37 @@ def sft_trainer(turns: Turns, grouped: bool = False, passes: int = 1, **options:
     InOrder(loaded.model, arguments, train_dataset=loaded.rows, callbacks=[hf_clock(turns)]).train()
 
 
+def dpo_trainer(turns: Turns, **options: Any) -> None:
+    """trl, without recomputation. By default it runs a reference model in each step."""
+    import trl
+
+    loaded = turns.work.load(turns.data)
+    arguments = trl.DPOConfig(**hf_arguments(turns), gradient_checkpointing=False, **options)
+    given = {"args": arguments, "train_dataset": loaded.rows, "callbacks": [hf_clock(turns)]}
+    in_our_order(trl.DPOTrainer, turns)(loaded.model, **given).train()
+
+
+def embedding_trainer(turns: Turns) -> None:
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    loaded = turns.work.load(turns.data)
+    arguments = st.SentenceTransformerTrainingArguments(**hf_arguments(turns))
+    given = {"loss": MultipleNegativesRankingLoss(loaded.model), "callbacks": [hf_clock(turns)]}
+    in_our_order(st.SentenceTransformerTrainer, turns)(
+        loaded.model, arguments, loaded.rows, **given
+    ).train()
+
+
+def in_our_order(kind: Any, turns: Turns) -> Any:
+    class InOrder(kind):
+        def get_train_dataloader(self) -> Any:
+            own = Loaded(self.model, self.train_dataset, self.data_collator)
+            return self.accelerator.prepare(loader_of(own, turns.batches(len(own.rows))))
+
+    return InOrder
+
+
 def hf_arguments(turns: Turns, passes: int = 1) -> dict[str, Any]:
     return {
         "output_dir": tempfile.mkdtemp(),
@@ -265,6 +296,9 @@ CONTESTANTS = {
     "trl-grouped-halves": partial(sft_trainer, grouped=True, passes=2),
     "trl-row-by-row": partial(sft_trainer, passes=WORKS["smollm"].batch_size),
     "trl-padding-free": partial(sft_trainer, padding_free=True),
+    "trl-dpo": dpo_trainer,
+    "trl-dpo-precomputed": partial(dpo_trainer, precompute_ref_log_probs=True),
+    "sentence-transformers": embedding_trainer,
     "limit": limit,
 }
 

@@ -1,10 +1,13 @@
 """What is trained. Each work has our overrides, and the same model and rows for the peers."""
 
 import csv
+import gzip
 import json
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA_RANK, LORA_ALPHA = 8, 16
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+PREFERENCE_ROWS = 168
 
 FRAMEWORKS = ("transformers", "Lightning")
 
@@ -71,7 +75,7 @@ def banking77(path: Path) -> Loaded:
 def gsm8k(path: Path) -> Loaded:
     import transformers
 
-    table = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    table = json_lines(path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)
     tokenizer.pad_token = tokenizer.eos_token
     prompts = tokenizer([row["question"] + "\n" for row in table])["input_ids"]
@@ -86,7 +90,7 @@ def gsm8k(path: Path) -> Loaded:
 
 
 def conversations(path: Path) -> list[list[dict[str, str]]]:
-    table = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    table = json_lines(path)
     turns = {"user": "question", "assistant": "answer"}
     return [[{"role": role, "content": row[key]} for role, key in turns.items()] for row in table]
 
@@ -110,6 +114,53 @@ def smollm(path: Path) -> Loaded:
         task_type="CAUSAL_LM", r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules=LORA_TARGETS
     )
     return Loaded(peft.get_peft_model(model, lora), datasets.Dataset.from_list(rows), None)
+
+
+def json_lines(path: Path) -> list[dict[str, Any]]:
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as file:
+        return list(map(json.loads, file))
+
+
+def first_preferences(path: Path) -> Path:
+    """A reference that is computed beforehand scores every row, so only the timed ones are kept."""
+    few = Path(tempfile.mkdtemp(), path.name)
+    few.write_text("\n".join(map(json.dumps, json_lines(path)[:PREFERENCE_ROWS])), encoding="utf-8")
+    return few
+
+
+def preferences(path: Path) -> Loaded:
+    import datasets
+    import transformers
+
+    rows = [row | {"prompt": row["prompt"] + "\n"} for row in json_lines(path)[:PREFERENCE_ROWS]]
+    model = transformers.AutoModelForCausalLM.from_pretrained(DISTILGPT2, dtype="float32")
+    return Loaded(model, datasets.Dataset.from_list(rows), None)
+
+
+def fairytaleqa(path: Path) -> Loaded:
+    import datasets
+    from sentence_transformers import SentenceTransformer
+
+    return Loaded(SentenceTransformer(MINILM), datasets.Dataset.from_list(json_lines(path)), None)
+
+
+def wnut17(path: Path) -> Loaded:
+    import transformers
+
+    blocks = re.split(r"\n\s*\n", path.read_text(encoding="utf-8").strip())
+    sentences = [[line.split("\t") for line in block.split("\n")] for block in blocks]
+    names = sorted({tag for sentence in sentences for _, tag in sentence})
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(MINILM), []
+    for sentence in sentences:
+        tokens = tokenizer([word for word, _ in sentence], is_split_into_words=True)
+        labels = [
+            -100 if word in (None, before) else names.index(sentence[word][1])
+            for before, word in pairwise([None, *tokens.word_ids()])
+        ]
+        rows.append(dict(tokens) | {"labels": labels})
+    build = transformers.AutoModelForTokenClassification.from_pretrained
+    model = build(MINILM, id2label=dict(enumerate(names)), dtype="float32")
+    return Loaded(model, rows, transformers.DataCollatorForTokenClassification(tokenizer))
 
 
 def with_loss(network: Any, rows: Any) -> Loaded:
@@ -205,9 +256,46 @@ WORKS = {
             f"task.lora_targets=[{','.join(LORA_TARGETS)}]",
         ],
         load=smollm,
-        peers=("trl", "trl-grouped", "trl-row-by-row"),
-        peers_on_request=("trl-grouped-halves", "trl-padding-free"),
+        peers=("trl",),  # It takes 15 GB, and so would a second one with whole batches.
+        peers_on_request=(
+            "trl-row-by-row",
+            "trl-grouped",
+            "trl-grouped-halves",
+            "trl-padding-free",
+        ),
         our_file=as_chat_file,
+    ),
+    "dpo": Work(
+        "distilgpt2 with DPO",
+        "preferences/train.jsonl",
+        batch_size=8,
+        rounds=20,
+        steps_per_round=1,
+        overrides=["task=dpo", f"task.model={DISTILGPT2}"],
+        load=preferences,
+        peers=("trl-dpo", "trl-dpo-precomputed"),
+        our_file=first_preferences,
+    ),
+    "embed": Work(
+        "MiniLM-L6 on FairytaleQA",
+        "fairytaleqa/train.jsonl.gz",
+        batch_size=32,
+        rounds=20,
+        steps_per_round=1,
+        overrides=["task=embed", f"task.model={MINILM}"],
+        load=fairytaleqa,
+        peers=("sentence-transformers",),
+    ),
+    "tag": Work(
+        "MiniLM-L6 on WNUT 2017",
+        "wnut17/train.conll",
+        batch_size=32,
+        rounds=20,
+        steps_per_round=1,
+        overrides=["task=tag", f"task.model={MINILM}"],
+        load=wnut17,
+        peers=("transformers",),
+        peers_on_request=("grouped",),
     ),
     "shakespeare": Work(
         "The shakespeare_cpu model",
