@@ -8,21 +8,30 @@ import pytest
 
 from trainer.config.roles import Role, TaskDeclaration
 
-FILES = {Role.PATH: "train val", Role.LABELLED_DATA: "train val val_fraction", Role.SOURCES: "mix"}
+FILES = {
+    Role.PATH: "train val test",
+    Role.LABELLED_DATA: "train val val_fraction",
+    Role.SOURCES: "mix",
+}
 PRETRAINED = FILES | {
-    Role.PATH: "model train val",
+    Role.PATH: "model train val test",
     Role.BASE_MODEL: "model revision",
     Role.PICKS_DEFAULTS: "from_scratch lora",
-    Role.FIXED: "from_scratch config",
+    Role.FIXED: "from_scratch config base_dtype",
     Role.DEFINES_MODEL: "from_scratch config",
-    Role.TRAINING_ONLY: "lora_dropout gradient_checkpointing",
+    Role.TRAINING_ONLY: "test lora_dropout gradient_checkpointing",
 }
-LABELLED = {Role.NAME: "columns text label", Role.LABELLED_DATA: "train val val_fraction label"}
+LABELLED = {
+    Role.NAME: "columns text label label_separator",
+    Role.LABELLED_DATA: "train val val_fraction label label_separator",
+    Role.ALL_SOURCES: "label_separator",
+    Role.TRAINING_ONLY: "test lora_dropout gradient_checkpointing class_weights label_smoothing",
+}
 CHAT = {
     Role.PER_SOURCE: "separator as_chat",
     Role.NAME: "columns text prompt response messages tools system",
-    Role.PATH: "model train val chat_template",
-    Role.TRAINING_ONLY: "lora_dropout gradient_checkpointing as_chat chat_template",
+    Role.PATH: "model train val test chat_template",
+    Role.TRAINING_ONLY: "test lora_dropout gradient_checkpointing as_chat chat_template",
 }
 PAIRS = {
     Role.NAME: "columns prompt response source_lang target_lang",
@@ -37,7 +46,7 @@ DECLARED = {
     "classify": PRETRAINED | LABELLED,
     "causal_lm": PRETRAINED | CHAT,
     "seq2seq": PRETRAINED | PAIRS,
-    "char_lm": FILES | {Role.TRAINING_ONLY: "dropout span_penalty"} | CHARACTERS,
+    "char_lm": FILES | {Role.TRAINING_ONLY: "dropout span_penalty test"} | CHARACTERS,
     "supervised": {Role.DEFINES_MODEL: "model", Role.HOLDS_OUT: "val_fraction"},
 }
 

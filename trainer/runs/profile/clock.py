@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,11 +48,11 @@ class Clock:
         self.switch(then)
 
     def follow(self, training: Training) -> None:
-        loss, backward = training.engine.loss, training.precision.backward
+        backward = training.precision.backward
 
-        def timed_loss(*arguments: Any) -> Any:
+        def timed_forward(forward: Callable[[Any], Any], batch: Any) -> Any:
             with self.running("forward", then="forward"):
-                return loss(*arguments)
+                return forward(batch)
 
         def timed_backward(value: Tensor, *arguments: Any) -> None:
             # Gradients are sent while others are computed. Only the wait after that costs time.
@@ -60,7 +61,8 @@ class Clock:
             with self.running("backward", then="update"):
                 backward(value, *arguments)
 
-        vars(training.engine)["loss"] = timed_loss
+        for name in ("loss", "encode_rows"):
+            vars(training.engine)[name] = partial(timed_forward, getattr(training.engine, name))
         vars(training.precision)["backward"] = timed_backward
 
 
