@@ -192,6 +192,21 @@ def test_each_source_of_seq2seq_has_its_own_prefix(models, sums_file, in_tmp, co
     assert {"val/on/loss", "val/back/perplexity"} <= train("run", *words).metrics.keys()
 
 
+def test_only_new_shares_restart_the_watch_for_spikes(in_tmp):
+    def steps_compared_after(*words):
+        trainer.run(["resume=run", *words])
+        return len(CheckpointStore("run/checkpoints").load()["progress"]["recent"]["losses"])
+
+    for name in ("a", "b", "moved"):
+        Path(f"{name}.txt").write_text("abc\n" * 50)
+    words = ["task.width=8", "task.heads=1", "task.layers=1", "task.context=8", "train.steps=9"]
+    words += source("a", train="a.txt", weight=7) + source("b", train="b.txt", weight=3)
+    train("run", *words, "train.stop_after=2")
+    same = source("a", train="moved.txt", weight=70) + source("b", weight=30)
+    assert steps_compared_after(*same, "train.stop_after=3") == 3
+    assert steps_compared_after("task.mix.b.weight=1", "train.stop_after=4") == 1
+
+
 def test_characters_of_all_sources_make_the_alphabet(in_tmp, command):
     Path("a.txt").write_text("abc\n" * 50)
     Path("b.txt").write_text("xyz\n" * 50)

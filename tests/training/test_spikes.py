@@ -45,6 +45,12 @@ def test_a_spike_does_not_hide_the_next_and_rounding_is_none():
     assert not judged([1.0] * 30 + [1.000001] + [0.0] * 70 + [1e-9], 3)
 
 
+@pytest.mark.parametrize("early", [[0], [7], [2, 5]])
+def test_spikes_among_the_first_steps_hide_no_later_one(early):
+    values = [1e6 if n in early else each for n, each in enumerate([*noise(20), 9.0])]
+    assert list(judged(values)) == list(judged([1.0] * 21, 10, values)) == [21]
+
+
 def test_the_long_tail_of_a_model_that_knows_most_rows_is_not_reported():
     losses = np.random.default_rng(0).lognormal(-5, 1.5, 3000).tolist()
     assert len(judged(losses, 6)) > 20

@@ -39,6 +39,11 @@ def mixture_sampler(rows: MixedRows, config: Config, reached: Progress) -> Mixtu
     return MixtureSampler(len(rows), batch_size, config.seed, True, rows.spans, phases)
 
 
+def has_new_shares(progress: Progress) -> bool:
+    """Whether the next step is the first with the sources' present shares."""
+    return any(phase["first_step"] == progress.step + 1 for phase in progress.mix_phases)
+
+
 def sources_of(training: Training) -> dict[str, dict[str, Any]]:
     """Each source's size, its shares from now on, and its epochs now and at the run's end."""
     sampler, rows, progress = training.sampler, training.loader.dataset, training.progress

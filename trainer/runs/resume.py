@@ -17,6 +17,7 @@ from trainer.errors import ConfigError, TrainerError
 from trainer.optim.build import OptimizerRecipe
 from trainer.parallel.world import World
 from trainer.runs.build import VALIDATION_DATA, build
+from trainer.runs.mixture import has_new_shares
 from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes, read_optimizer
 from trainer.runs.reference import score_new_rows
 from trainer.runs.resume_warnings import warn_of_surprises
@@ -68,7 +69,8 @@ def resume(
         _forget_best(training.progress, training.total_steps)
     if changes.touch("callbacks."):
         training.progress.stop_requested = False
-    if changes.touch("train.batch_size", "task.mix"):  # The loss has another level and spread.
+    if "train.batch_size" in changes or has_new_shares(training.progress):
+        # The loss has another level and spread.
         training.progress.recent.forget()
     _check_skipped_steps(training.progress.step, changes)
     _check_something_is_left(training, changes)

@@ -7,6 +7,8 @@ from trainer.parallel.world import World
 
 STEPS_REMEMBERED = 64
 FEWEST_STEPS = 8  # With fewer, the standard deviation is too uncertain to judge by.
+# Those first steps are not judged, so the largest of them are compared with the others afterwards.
+SUSPECTS_AMONG_THE_FIRST = 2
 # On a flat curve, rounding alone would be many standard deviations.
 LEAST_DEVIATION = 1e-3  # of the mean
 # This many spikes within this many steps are no spikes, but a new level.
@@ -28,10 +30,9 @@ class RecentSteps:
     spikes: list[list[float]] = field(default_factory=list)
 
     def add(self, loss: float, norm: float) -> None:
-        self.losses.append(loss)
+        _remember(loss, self.losses)
         if math.isfinite(norm):
-            self.norms.append(norm)
-        del self.losses[:-STEPS_REMEMBERED], self.norms[:-STEPS_REMEMBERED]
+            _remember(norm, self.norms)
 
     def forget(self) -> None:
         self.losses, self.norms, self.spikes = [], [], []
@@ -90,9 +91,22 @@ class SpikeWatch:
                     return None
         deviations = _deviations_above(value, recent)
         is_skipped = self.skip_above is not None and deviations > self.skip_above
-        if is_skipped or (deviations > NOTICED_DEVIATIONS and _stands_out_in_logs(value, recent)):
+        if is_skipped or _is_noticed(value, recent):
             return Spike(what, value, sum(recent) / len(recent), deviations, is_skipped)
         return None
+
+
+def _remember(value: float, recent: list[float]) -> None:
+    recent.append(value)
+    if len(recent) == FEWEST_STEPS:  # A spike among them would hide all others while it is kept.
+        usual = sorted(recent)[:-SUSPECTS_AMONG_THE_FIRST]
+        recent[:] = [each for each in recent if not _is_noticed(each, usual)]
+    del recent[:-STEPS_REMEMBERED]
+
+
+def _is_noticed(value: float, recent: list[float]) -> bool:
+    is_far = _deviations_above(value, recent) > NOTICED_DEVIATIONS
+    return is_far and _stands_out_in_logs(value, recent)
 
 
 def _deviations_above(value: float, recent: list[float]) -> float:
