@@ -165,6 +165,19 @@ def test_token_files_mix_with_text_and_are_held_out_alike(language, command):
     assert command("eval", "run")[0]["val/ids/loss"] == pytest.approx(metrics["val/ids/loss"])
 
 
+def test_a_bad_id_is_named_once_and_alike_by_a_worker(language, command):
+    ids = np.arange(32 * 10_000, dtype=np.uint16) % 200
+    ids[2000:5000:32] = 60_000  # These lie between the runs that are sampled at the start.
+    np.save("ids.npy", ids)
+    words = [*language, *source("ids", train="ids.npy", weight=1000, val_fraction=0)]
+    errors = [
+        command(*QUICK, *words, "train.steps=99", f"train.workers={n}", f"run_dir={n}", status=2)
+        for n in (0, 1)
+    ]
+    alone, by_worker = (each[each.index("Error: ") :] for each in errors)
+    assert alone == by_worker and alone.count("It came from") == 1
+
+
 def test_classes_are_joined_over_sources_that_each_lack_some(models, in_tmp, command):
     rows = reviews(60)
     write_csv(Path("a.csv"), [row for row in rows if row["label"] == "meh"])

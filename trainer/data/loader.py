@@ -20,7 +20,7 @@ from trainer.data.faults import NameOfRow, blame_row, by_index
 from trainer.data.lengths import MOST_ROWS_STORED, Lengths
 from trainer.data.microbatches import Cap, Rows, Splitter
 from trainer.data.workers import batches_of
-from trainer.errors import ConfigError, DataError, RunHung
+from trainer.errors import ConfigError, DataError, RunHung, TrainerError
 from trainer.task import Task
 from trainer.utils.batches import map_tensors
 from trainer.utils.seeding import derive, generator_states, seed_everything
@@ -102,13 +102,15 @@ class BatchLoader:
         )
         loaded = iter(loader)
         try:
-            # The workers are ahead, so a few batches arrive as they were cut under an older cap.
-            yield (
-                batch if batch.cap == self.cap else self[batch.number, batch.all_rows]
-                for batch in batches_of(loaded)
-            )
+            yield (self._received(each) for each in batches_of(loaded))
         finally:
             stop_workers(loaded, kill=isinstance(sys.exception(), KeyboardInterrupt | RunHung))
+
+    def _received(self, batch: RankBatch | TrainerError) -> RankBatch:
+        if isinstance(batch, TrainerError):
+            raise batch
+        # The workers are ahead, so a few batches arrive as they were cut under an older cap.
+        return batch if batch.cap == self.cap else self[batch.number, batch.all_rows]
 
     def __getitem__(self, global_batch: GlobalBatch) -> RankBatch:
         """Loads it in this process."""
@@ -227,8 +229,11 @@ class _InWorkers:
 
     loader: BatchLoader
 
-    def __getitem__(self, request: tuple[GlobalBatch, Cap | None]) -> RankBatch:
-        return self.loader.rank_batch(*request)
+    def __getitem__(self, request: tuple[GlobalBatch, Cap | None]) -> RankBatch | TrainerError:
+        try:
+            return self.loader.rank_batch(*request)
+        except TrainerError as error:  # torch would make the whole traceback its message.
+            return error
 
 
 def weigh(task: Task, batch: Any, rows: int) -> float:
@@ -238,6 +243,12 @@ def weigh(task: Task, batch: Any, rows: int) -> float:
 
 def _is_default(method: Any, default: Any) -> bool:
     return getattr(method, "__func__", None) is default
+
+
+def rows_at(dataset: Any, indices: list[int]) -> list[Any]:
+    """For a data set within another. The row of an exception is named by its index in the outer."""
+    read_all = getattr(dataset, "__getitems__", None) if indices else None
+    return list(read_all(indices)) if read_all else [dataset[index] for index in indices]
 
 
 def read_rows(dataset: Any, indices: list[int], name: NameOfRow = by_index) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainer.data.lengths import LazyLengths, Lengths
-from trainer.data.loader import read_rows
+from trainer.data.loader import rows_at
 from trainer.data.microbatches import Rows
 from trainer.data.permutation import shuffled_rows
 from trainer.data.sampler import Sampler
@@ -47,7 +47,7 @@ class MixedRows:
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         rows: dict[int, Any] = {}
         for name, places, own in self._by_source(np.asarray(indices, np.int64)):
-            rows |= zip(places.tolist(), read_rows(self.sources[name], own.tolist()), strict=True)
+            rows |= zip(places.tolist(), rows_at(self.sources[name], own.tolist()), strict=True)
         return [rows[place] for place in range(len(indices))]
 
     def locate(self, index: int) -> tuple[str, int]:

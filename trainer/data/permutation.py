@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from trainer.data.loader import read_rows
+from trainer.data.loader import rows_at
 from trainer.data.microbatches import Rows
 from trainer.utils.seeding import derive, mix_bits
 
@@ -80,7 +80,7 @@ class SelectedRows:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
-        return read_rows(self.dataset, self.selection[indices].tolist())
+        return rows_at(self.dataset, self.selection[indices].tolist())
 
 
 def _keys(seed: int, epochs: Rows) -> NDArray[np.uint64]:
