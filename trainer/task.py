@@ -200,6 +200,9 @@ class Task(ABC):
     def _before_planning(self, checkpoint: Any) -> None:  # noqa: B027
         """Lets `build_model` do without the real weights. A planned resume gives its checkpoint."""
 
+    def _before_reading_input(self, changed_keys: Sequence[str]) -> None:  # noqa: B027
+        """`trainer predict`, or `eval` with `task.val`, was given these settings."""
+
     def _before_merging(self) -> None:  # noqa: B027
         """Says that `build_model` is for an export of the whole model."""
 

@@ -1,6 +1,7 @@
 """Whole runs on mixtures, and the commands that use them."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,7 +94,10 @@ def test_documents_pairs_and_chats_train_side_by_side(language, command, in_tmp,
 
     for words in ([], ["task.mix.chats.predict=true"]):  # The heaviest source has documents.
         answer = ["predict", "../run", "--input", "../chats.jsonl", "--max-new-tokens", 1]
-        command(*answer, *words, status=0 if words else 2)
+        said = command(*answer, *words, status=0 if words else 2)
+        assert words or "read as the source docs is" in said
+    for idle in ("task.messages=other", "task.mix.pairs.prompt=other"):
+        assert "no effect" in command(*answer, *words, idle, status=2)
 
     command("export", "../run", "out")
     model = hf.AutoModelForCausalLM.from_pretrained("out")
@@ -163,6 +167,15 @@ def test_token_files_mix_with_text_and_are_held_out_alike(language, command):
     metrics = train("run", *words, "train.steps=1").metrics
     assert metrics["epoch/ids"] == 5 / 45
     assert command("eval", "run")[0]["val/ids/loss"] == pytest.approx(metrics["val/ids/loss"])
+
+
+def test_the_plan_warns_of_another_sources_file_and_keeps_its_columns(language, capsys):
+    name = "a_source_with_a_name_so_long_that_its_line_is_wider_than_any_terminal_" * 2
+    words = source(name, train="pairs-val.jsonl", weight=1, text="prompt", val_fraction=0)
+    assert execute(["plan", *QUICK, *language, *words]) == 0
+    said = "".join(capsys.readouterr())
+    assert f"is in both task.mix.{name}.train and task.mix.pairs.val" in said
+    assert re.search(rf"{name} +\d+ +\d+ +9\.1% +[\d.]+% +[\d.]+\n", said)
 
 
 def test_a_bad_id_is_named_once_and_alike_by_a_worker(language, command):

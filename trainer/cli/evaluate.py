@@ -59,6 +59,8 @@ def _evaluate(
     trained = TrainedRun.open("eval", run, which, words)
     config, world = trained.config, World(choose_device(trained.config.device))
     task, model = trained.load()
+    if config.task.get("val") is not None:
+        task._before_reading_input([*trained.changes])
     if not (loader := make_loader(task, "val", config, world)):
         raise DataError("This run has no validation data. Give some with task.val=FILE.")
     check_held_out(trained, task)

@@ -38,6 +38,7 @@ def predict(
     if all_scores:
         task._predict_all_scores()
     choose_after_training(trained.config, task, model.to(device), trained.checkpoint.read("run"))
+    task._before_reading_input([*trained.changes])
     seed_everything(derive(trained.config.seed, "predict"), device)
     precision = Precision(trained.config.amp, device)
     with torch.no_grad(), kernel_flags(trained.config.deterministic), precision.autocast():

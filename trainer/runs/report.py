@@ -27,6 +27,7 @@ from trainer.utils.parameters import count_parameters
 from trainer.utils.validation import parameters_of
 
 MOST_GROUPS_SHOWN = 8
+NEVER_WRAPPED = ("folder", "mix")  # A path must be possible to copy, and a table has columns.
 
 
 def facts(recipes: Recipes, training: Training) -> dict[str, str]:
@@ -63,15 +64,13 @@ def facts(recipes: Recipes, training: Training) -> dict[str, str]:
 def as_table(labelled: Mapping[str, str]) -> str:
     indent = max(map(len, labelled)) + 2
     width = max(40, min(console.width, 120) - indent)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
     lines = []
     for label, text in labelled.items():
-        wrapped = [
-            piece
-            for line in text.split("\n")
-            for piece in textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
-        ]
-        whole = label == "folder"  # It must be possible to copy it.
-        lines.append(label.ljust(indent) + (text if whole else ("\n" + " " * indent).join(wrapped)))
+        pieces = text.split("\n")
+        if label not in NEVER_WRAPPED:
+            pieces = [piece for line in pieces for piece in wrapper.wrap(line)]
+        lines.append(label.ljust(indent) + ("\n" + " " * indent).join(pieces))
     return "\n".join(lines)
 
 

@@ -396,6 +396,10 @@ class PretrainedTask(Task):
         for rows in rows_to_predict(path, request, optional):
             yield from map(with_answer, rows, predict(rows))
 
+    def _before_reading_input(self, changed_keys: Sequence[str]) -> None:
+        if self._source_tasks:
+            self._source_tasks.check_reading_one_file(changed_keys)
+
     def _before_merging(self) -> None:
         self.model_loader.base_dtype = "fp32"
 

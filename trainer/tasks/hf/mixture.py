@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import chain
+from itertools import chain, permutations
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from trainer.tasks.hf.preparation import PREPARATION_VERSION
 from trainer.tasks.hf.preprocessor import Preprocessor
 from trainer.tasks.hf.sources import SourceTasks
 from trainer.tasks.mix import errors_naming, joined_fingerprint
+from trainer.utils.console import log
 
 
 class MixedTokenRows(MixedRows):
@@ -96,6 +97,8 @@ class MixedSplits(Splits):
             with errors_naming(splits.section):
                 if rows := splits.rows(split):
                     found[name] = rows
+        if split == "val":
+            _warn_of_shared_files(list(self._parts.values()))
         if not self._restored:
             self.held_out = {name: splits.held_out for name, splits in self._parts.items()}
         weights = {name: self.mix.sources[name].weight for name in found}
@@ -118,6 +121,23 @@ class MixedSplits(Splits):
                 splits.shared_facts = facts
                 splits.preprocessor.adopt(facts)
         return parts
+
+
+def _warn_of_shared_files(sources: list[Splits]) -> None:
+    """Each source has compared its own two splits."""
+    train, val = ({each: _files_read(each, split) for each in sources} for split in ("train", "val"))
+    for scored, trained in permutations(sources, 2):
+        if both := val[scored] & train[trained]:
+            log.warning(
+                "%s is in both %s.train and %s.val, so the validation scores include rows that "
+                "were trained on.",
+                *(min(both), trained.section, scored.section),
+            )
+
+
+def _files_read(splits: Splits, split: str) -> set[Path]:
+    table = splits._tables.get(split)
+    return {path.resolve() for path in table.files} if table else set()
 
 
 def _surveys(preprocessor: Preprocessor) -> bool:

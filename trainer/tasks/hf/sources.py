@@ -4,7 +4,7 @@ A task therefore needs no code of its own to be mixed.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from trainer.tasks.mix import (
     refuse_overridden,
     unfit_key,
 )
+from trainer.utils.console import log
 
 
 class SourceTasks:
@@ -46,6 +47,20 @@ class SourceTasks:
             named = {column.setting.removeprefix("task.") for column in columns}
             for key in sorted(_reading_keys(source) - named - set(declared)):
                 raise unfit_key(source, key)
+
+    def check_reading_one_file(self, changed_keys: Iterable[str]) -> None:
+        """For a command that reads a file of its own, as `main` does."""
+        main, choose = self.main, "task.mix.NAME.predict=true"
+        others = [each for each in self.sources.values() if each is not main]
+        idle = {f"task.{key}": key for key in _reading_keys(main)}
+        idle |= {f"{each.section}.{key}": key for each in others for key in _reading_keys(each)}
+        for key in idle.keys() & set(changed_keys):
+            raise ConfigError(
+                f"{key} has no effect, since the input is read as the source {main.name} is. Set "
+                f"{main.section}.{idle[key]}, or choose another source with {choose}."
+            )
+        if any(each != self._reading_settings(main) for each in self.reading_settings()):
+            log.info("The input is read as the source %s is. %s chooses another.", main.name, choose)
 
     def reading_settings(self) -> list[dict[str, Any]]:
         """For each source, its value of every setting that any of them changes."""
