@@ -64,13 +64,28 @@ def test_an_entry_without_a_checksum_is_not_trusted():
     assert (folder / "rows").read_text() == "whole"
 
 
-def test_a_resume_on_zeroed_tokens_is_exact(task):
+def test_a_resume_on_zeroed_tokens_is_exact(task, monkeypatch):
     trainer.run([*task, "run_dir=whole"])
+    monkeypatch.setattr(text, "MOST_CHARACTERS_HELD", 0)  # It is then read as a long text is.
     trainer.run([*task, "run_dir=run", "train.stop_after=2"])
-    (tokens,) = [*Path("cache").glob("*/codes.bin"), *Path("cache").glob("*/input_ids.pages")]
+    (tokens,) = [*Path("cache").glob("*/codes.pages"), *Path("cache").glob("*/input_ids.pages")]
     DAMAGE["zeroed"](tokens)
     resume("run")
     assert_same_run(Path("run"), Path("whole"))
+
+
+def test_a_long_text_is_checked_only_where_it_is_read(monkeypatch):
+    monkeypatch.setattr(text, "MOST_CHARACTERS_HELD", 1000)
+    whole = "".join(map(chr, range(300, 600))) * 100  # Each character takes two bytes.
+    Path("long.txt").write_text(whole, "utf-8")
+    text.Text.of_files("long.txt", "task.train")
+    (file,) = Path("cache").glob("*/codes.pages")
+    file.write_bytes(damaged := file.read_bytes()[:-20] + bytes(20))
+    opened = text.Text.of_files("long.txt", "task.train")
+    for start, is_mended in ((2000, False), (29_900, True)):
+        found = "".join(opened.alphabet[code] for code in opened.codes(start, start + 100))
+        assert found == whole[start : start + 100]
+        assert (file.read_bytes() != damaged) == is_mended
 
 
 def test_a_file_edited_during_preparation_is_refused_and_poisons_nothing(task, monkeypatch):

@@ -61,6 +61,42 @@ def is_cached(key: str) -> bool:
     return _is_whole(cache_root() / key)
 
 
+class CachedPages:
+    """Reads an entry's files of pages. What is damaged or gone is prepared again."""
+
+    def __init__(self, key: str, prepare: Callable[[Path], None]) -> None:
+        self._key, self._prepare = key, prepare
+        self._folder: Path | None = None
+        self._files: dict[str, pages.PagedFile] = {}
+
+    def read_bytes(self, name: str, start: int, size: int) -> bytes:
+        try:
+            return self._file(name).read(start, size)
+        except pages.DamagedPage:
+            self._open(check_pages=True)
+        try:
+            return self._file(name).read(start, size)
+        except pages.DamagedPage as error:
+            raise DataError(
+                f"Prepared data is damaged each time that it is read ({error}). Set "
+                "TRAINER_CACHE to a folder on another disk."
+            ) from None
+
+    def _check(self, folder: Path) -> None:
+        """Refuses an entry that was made again, if it is not as it was."""
+
+    def _file(self, name: str) -> pages.PagedFile:
+        if name not in self._files:
+            folder = self._folder or self._open(check_pages=False)
+            self._files[name] = pages.PagedFile(folder / f"{name}{pages.SUFFIX}", self._key)
+        return self._files[name]
+
+    def _open(self, check_pages: bool) -> Path:
+        self._check(folder := cached(self._key, self._prepare, check_pages))
+        self._folder, self._files = folder, {}
+        return folder
+
+
 def _prepare_anew(folder: Path, prepare: Callable[[Path], None]) -> None:
     if folder.is_dir() and _checksum_file(folder).exists():
         log.warning("The prepared data in %s is damaged, and is made again.", folder)

@@ -100,7 +100,7 @@ class CharLM(Task):
 
         if isinstance(self._corpus, MixedCorpus) and isinstance(dataset, MixedRows):
             return self._corpus.viewer(dataset, self.vocabulary)
-        is_own = isinstance(dataset, Blocks) and dataset.starts_with(self._corpus.text.codes)
+        is_own = isinstance(dataset, Blocks) and dataset.starts_with(self._corpus.text)
         return BlockViewer(dataset, self._corpus, self.vocabulary) if is_own else None
 
     # Training

@@ -55,8 +55,8 @@ class MixedCorpus(Corpus):
 
     def viewer(self, rows: MixedRows, vocabulary: str) -> MixtureViewer | None:
         """Only for the training rows, whose places in the files are known."""
-        codes = {name: corpus.text.codes for name, corpus in self.corpora.items()}
-        if not all(blocks.starts_with(codes[name]) for name, blocks in rows.sources.items()):
+        texts = {name: corpus.text for name, corpus in self.corpora.items()}
+        if not all(blocks.starts_with(texts[name]) for name, blocks in rows.sources.items()):
             return None
         viewers = {
             name: BlockViewer(blocks, self.corpora[name], vocabulary)

@@ -1,9 +1,10 @@
-"""Text as a memory-mapped array of character numbers, and rows cut from it."""
+"""Text as character numbers in the cache, and rows cut from it."""
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,42 +15,36 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from trainer.data.cache import cached
+from trainer.data.cache import CachedPages, cached
 from trainer.data.files import SourceFiles, find_files
 from trainer.data.formats.text import open_text
+from trainer.data.pages import SUFFIX, PageWriter
 from trainer.errors import DataError
 from trainer.utils.console import log, progress
 
 UNKNOWN = -1  # It stands for padding or a character that the model lacks, and has no loss.
 CHUNK = 1 << 20
+MOST_CHARACTERS_HELD = 1 << 22  # A text this short is read at once, which makes its rows quicker.
 
 
-@dataclass(frozen=True)
 class Text:
-    """`codes` are positions in `alphabet`. `checksum` is of the text, whatever its encoding."""
+    """A character's code is its position in `alphabet`. `checksum` does not depend on encodings."""
 
-    codes: NDArray[Any]
-    alphabet: str
-    checksum: str
+    def __init__(self, identity: str, prepare: Callable[[str, Path], None]) -> None:
+        """`prepare` takes the cache entry's key, and the folder to fill."""
+        key = f"characters-2-{identity}"
+        about = json.loads((cached(key, partial(prepare, key)) / "about.json").read_text("ascii"))
+        self.alphabet: str = about["alphabet"]
+        self.checksum: str = about["checksum"]
+        self.size: int = about["size"]
+        self._pages, self._type = CachedPages(key, partial(prepare, key)), _code_type(self.alphabet)
+        self._held = self._read(0, self.size) if self.size <= MOST_CHARACTERS_HELD else None
 
     @classmethod
-    def of_files(cls, spec: str | list[str], key: str) -> "Text":
-        paths = find_files(spec, key)
-
-        def chunks() -> Iterator[str]:
-            last = "\n"
-            for path in paths:
-                with open_text(path) as file:
-                    yield "" if last.endswith("\n") else "\n"  # Each file starts on a new line.
-                    while chunk := file.read(CHUNK):
-                        yield (last := chunk)
-
-        def prepare(folder: Path) -> None:
-            with sources.unchanged():
-                _prepare(chunks, folder, f"{key}={spec}")
-
+    def of_files(cls, spec: str | list[str], setting: str) -> "Text":
+        paths = find_files(spec, setting)
         sources = SourceFiles(paths)
-        return cls._prepared(sources.checksum(), prepare)
+        return cls(sources.checksum(), partial(_prepare_files, paths, sources, f"{setting}={spec}"))
 
     @classmethod
     def of_python_manual(cls) -> "Text":
@@ -59,40 +54,42 @@ class Text:
         paragraphs = (each for topic in topics.values() for each in topic.split("\n\n"))
         text = "\n\n".join(dict.fromkeys(each.strip("\n") for each in paragraphs if each.strip()))
         identity = xxhash.xxh3_128_hexdigest(text.encode())
-        return cls._prepared(identity, lambda folder: _prepare(lambda: iter([text]), folder, ""))
+        return cls(identity, partial(_prepare, partial(iter, [text]), "Python's manual"))
 
-    @classmethod
-    def _prepared(cls, identity: str, prepare: Callable[[Path], None]) -> "Text":
-        folder = cached(f"characters-1-{identity}", prepare)
-        about = json.loads((folder / "about.json").read_text(encoding="ascii"))
-        codes = np.memmap(folder / "codes.bin", _code_type(about["alphabet"]), mode="r")
-        return cls(np.asarray(codes), about["alphabet"], about["checksum"])
+    def codes(self, start: int, stop: int) -> NDArray[Any]:
+        return self._read(start, stop) if self._held is None else self._held[start:stop]
+
+    def _read(self, start: int, stop: int) -> NDArray[Any]:
+        width = self._type.itemsize
+        content = self._pages.read_bytes("codes", start * width, (stop - start) * width)
+        return np.frombuffer(content, self._type)
 
 
 class Blocks:
     """Rows of `context` characters and the one after, so each character is predicted once."""
 
-    def __init__(self, codes: NDArray[Any], alphabet: str, vocabulary: str, context: int) -> None:
-        self._codes, self._context = codes, context
+    def __init__(self, text: Text, span: range, vocabulary: str, context: int) -> None:
+        self._text, self._span, self._context = text, span, context
         place = {character: index for index, character in enumerate(vocabulary)}
-        self._ids = np.array([place.get(character, UNKNOWN) for character in alphabet])
+        self._ids = np.array([place.get(character, UNKNOWN) for character in text.alphabet])
 
     @property
     def characters(self) -> int:
-        return len(self._codes)
+        return len(self._span)
 
     def __len__(self) -> int:
-        return -(-(len(self._codes) - 1) // self._context)
+        return -(-(len(self._span) - 1) // self._context)
 
-    def starts_with(self, codes: NDArray[Any]) -> bool:
-        """Whether its first row is the very start of these, as that of the training rows is."""
-        return bool(np.may_share_memory(self._codes[:1], codes[:1]))
+    def starts_with(self, text: Text) -> bool:
+        """Whether its first row is the very start of this, as that of the training rows is."""
+        return self._text is text and self._span.start == 0
 
     def __getitem__(self, index: int) -> NDArray[np.int64]:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        start, size = index * self._context, self._context + 1
-        row: NDArray[np.int64] = self._ids[self._codes[start : start + size]]
+        start, size = self._span.start + index * self._context, self._context + 1
+        codes = self._text.codes(start, min(start + size, self._span.stop))
+        row: NDArray[np.int64] = self._ids[codes]
         return (
             row if len(row) == size else np.pad(row, (0, size - len(row)), constant_values=UNKNOWN)
         )
@@ -128,11 +125,11 @@ class Corpus:
 
     @property
     def _cut(self) -> int:
-        return int(len(self.text.codes) * (1 - self.held_out))
+        return int(self.text.size * (1 - self.held_out))
 
     def blocks(self, split: str, vocabulary: str) -> Blocks | None:
         if split == "val" and self._val_text:
-            text, codes = self._val_text, self._val_text.codes
+            text, span = self._val_text, range(self._val_text.size)
             self.warn_of_unknown(
                 text.alphabet, vocabulary, f"{self.section}.val", "left out of the loss"
             )
@@ -140,19 +137,19 @@ class Corpus:
             return None
         else:
             text = self.text
-            codes = text.codes[: self._cut] if split == "train" else text.codes[self._cut :]
-        if len(codes) < 2:
+            span = range(self._cut) if split == "train" else range(self._cut, text.size)
+        if len(span) < 2:
             raise DataError(
-                f"{len(text.codes)} characters are too few to train and validate on. "
+                f"{text.size} characters are too few to train and validate on. "
                 "Give more text, or task.val_fraction=0."
             )
-        return Blocks(codes, text.alphabet, vocabulary, self.context)
+        return Blocks(text, span, vocabulary, self.context)
 
     def blocks_of_files(self, key: str, vocabulary: str) -> Blocks:
         """Of all that its `val` names, which the setting `key` has given it."""
         text = Text.of_files(self.val or [], key)
         self.warn_of_unknown(text.alphabet, vocabulary, key, "left out of the loss")
-        return Blocks(text.codes, text.alphabet, vocabulary, self.context)
+        return Blocks(text, range(text.size), vocabulary, self.context)
 
     def inputs_and_targets(self, rows: list[Any]) -> tuple[Tensor, Tensor]:
         ids = np.stack(rows)
@@ -166,7 +163,7 @@ class Corpus:
 
     def describe(self, vocabulary: str) -> str:
         source = "Python's reference manual" if self.train is None else self.train
-        size = f"{len(self.text.codes):,} characters, {len(vocabulary)} symbols"
+        size = f"{self.text.size:,} characters, {len(vocabulary)} symbols"
         held_out = f"; the last {self.held_out * 100:g}% validates" if self.held_out else ""
         return f"{source}: {size}{held_out}"
 
@@ -184,7 +181,22 @@ class Corpus:
             )
 
 
-def _prepare(chunks: Callable[[], Iterator[str]], folder: Path, source: str) -> None:
+def _prepare_files(
+    paths: list[Path], sources: SourceFiles, name: str, key: str, folder: Path
+) -> None:
+    def chunks() -> Iterator[str]:
+        last = "\n"
+        for path in paths:
+            with open_text(path) as file:
+                yield "" if last.endswith("\n") else "\n"  # Each file starts on a new line.
+                while chunk := file.read(CHUNK):
+                    yield (last := chunk)
+
+    with sources.unchanged():
+        _prepare(chunks, name, key, folder)
+
+
+def _prepare(chunks: Callable[[], Iterator[str]], name: str, key: str, folder: Path) -> None:
     digest, size = xxhash.xxh3_128(), 0
     characters: set[str] = set()
     for chunk in chunks():
@@ -192,15 +204,16 @@ def _prepare(chunks: Callable[[], Iterator[str]], folder: Path, source: str) -> 
         characters.update(chunk)
         size += len(chunk)
     if size < 2:
-        raise DataError(f"{source} holds no text to learn from.")
+        raise DataError(f"{name} holds no text to learn from.")
     alphabet = "".join(sorted(characters))
     code_of = np.zeros(ord(alphabet[-1]) + 1, _code_type(alphabet))
     code_of[_code_points(alphabet)] = np.arange(len(alphabet))
-    with (folder / "codes.bin").open("wb") as file, progress("Reading text", size) as advance:
+    file = PageWriter(folder / f"codes{SUFFIX}", key)
+    with closing(file), progress("Reading text", size) as advance:
         for chunk in chunks():
             file.write(code_of[_code_points(chunk)].tobytes())
             advance(len(chunk))
-    about = {"alphabet": alphabet, "checksum": digest.hexdigest()}
+    about = {"alphabet": alphabet, "checksum": digest.hexdigest(), "size": size}
     (folder / "about.json").write_text(json.dumps(about), encoding="ascii")
 
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from trainer.data.cache import cached, digest
-from trainer.data.pages import SUFFIX, DamagedPage, PagedFile, PageWriter
+from trainer.data.cache import CachedPages, digest
+from trainer.data.pages import SUFFIX, PageWriter
 from trainer.errors import DataError
 from trainer.tasks.hf.origins import PLACE, OriginList
 from trainer.tasks.hf.tokens import TOKEN_COLUMNS, Tokens
@@ -144,12 +144,10 @@ def facts_in(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "facts.json").read_text())
 
 
-class CachedShard:
-    """Checks what it reads. If that is damaged or gone, `prepare` makes the shard again."""
-
+class CachedShard(CachedPages):
     def __init__(self, facts: dict[str, Any], prepare: Callable[[Path], None]) -> None:
-        self.facts, self._prepare = facts, prepare
-        self._files: dict[str, PagedFile] = {}
+        super().__init__(facts["key"], prepare)
+        self.facts = facts
 
     @cached_property
     def _types(self) -> dict[str, np.dtype[Any]]:
@@ -158,20 +156,7 @@ class CachedShard:
 
     def read(self, name: str, start: int, count: int) -> np.ndarray:
         kind = self._types[name]
-        span = start * kind.itemsize, count * kind.itemsize
-        if not self._files:
-            self._open(check_pages=False)
-        try:
-            content = self._files[name].read(*span)
-        except DamagedPage:
-            self._open(check_pages=True)
-            try:
-                content = self._files[name].read(*span)
-            except DamagedPage as error:
-                raise DataError(
-                    f"Prepared data is damaged each time that it is read ({error}). Set "
-                    "TRAINER_CACHE to a folder on another disk."
-                ) from None
+        content = self.read_bytes(name, start * kind.itemsize, count * kind.itemsize)
         items = np.frombuffer(content, kind)
         return items.astype(np.int32) if kind.char == "H" else items
 
@@ -187,12 +172,9 @@ class CachedShard:
         file, line, spans_lines = self.read(PLACES, int(record["example"]), 1).item()
         return self.facts["origins"][file], line + int(record["lines_below"]), spans_lines
 
-    def _open(self, check_pages: bool) -> None:
-        key = self.facts["key"]
-        folder = cached(key, self._prepare, check_pages)
+    def _check(self, folder: Path) -> None:
         if facts_in(folder)["content"] != self.facts["content"]:
             raise DataError(
                 f"The prepared data in {folder} was made again, and has other tokens than before. "
                 f"Did the tokenizer's library change? Delete the rows-* folders in {folder.parent}."
             )
-        self._files = {name: PagedFile(folder / f"{name}{SUFFIX}", key) for name in self._types}
