@@ -8,6 +8,7 @@ from tests.release.answers import printed
 from tests.tiny_models import reviews, sums, tiny_model, write_csv, write_jsonl
 from trainer.checkpoint import CheckpointStore
 from trainer.cli import execute
+from trainer.data.viewer import RowViewer
 
 
 def lines(*words):
@@ -116,3 +117,8 @@ def test_a_step_has_the_rows_that_training_gives_it(in_tmp, capsys):
 def test_bad_counts_are_refused(flags, capsys):
     assert execute(["show", *flags.split()]) == 2
     assert flags.split()[0] in capsys.readouterr().err
+
+
+def test_a_label_in_fp32_is_shown_as_it_was_written():
+    rows = torch.utils.data.TensorDataset(torch.zeros(1, 1), torch.tensor([4.4]))
+    assert RowViewer(rows).show(0).label == 4.4

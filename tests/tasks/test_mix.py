@@ -96,8 +96,6 @@ def test_documents_pairs_and_chats_train_side_by_side(language, command, in_tmp,
         answer = ["predict", "../run", "--input", "../chats.jsonl", "--max-new-tokens", 1]
         said = command(*answer, *words, status=0 if words else 2)
         assert words or "read as the source docs is" in said
-    for idle in ("task.messages=other", "task.mix.pairs.prompt=other"):
-        assert "no effect" in command(*answer, *words, idle, status=2)
 
     command("export", "../run", "out")
     model = hf.AutoModelForCausalLM.from_pretrained("out")
@@ -157,7 +155,7 @@ def test_a_resume_is_a_seek_and_takes_new_weights(language, command, in_tmp):
         *more, *source("new", train="moved.csv", weight=1), status=2
     )
     write_jsonl(Path("pairs.jsonl"), sums(30, seed=5))
-    assert "training data of pairs is not" in command(*more, status=2)
+    assert re.search("data of pairs is not .* files has changed", command(*more, status=2))
 
 
 def test_token_files_mix_with_text_and_are_held_out_alike(language, command):
@@ -206,6 +204,9 @@ def test_classes_are_joined_over_sources_that_each_lack_some(models, in_tmp, com
         pooled = (2 * metrics[f"val/a/{name}"] + 4 * metrics[f"val/b/{name}"]) / 6
         assert metrics[f"val/{name}"] == pytest.approx(pooled)
     assert command("eval", "run")[0]["val/b/loss"] == pytest.approx(metrics["val/b/loss"])
+    for idle in (["task.mix.b.text=text"], ["task.mix.b.predict=true", "task.text=other"]):
+        assert "no effect" in command("predict", "run", "--input", "b.csv", *idle, status=2)
+    assert "no effect" in command("eval", "run", "task.val=b.csv", *idle, status=2)
     assert "In task.mix.b," in command("show", *words, "task.mix.b.text=none", status=2)
 
 

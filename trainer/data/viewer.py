@@ -81,7 +81,10 @@ class RowViewer:
 
 def _as_label(value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray | np.generic) and value.ndim == 0:
-        value = value.item()
+        number = value.item()
+        # In fp32, 4.4 would be shown as 4.400000095367432.
+        is_fp32 = str(value.dtype).endswith("float32")
+        value = float(str(np.float32(number))) if is_fp32 else number
     return value if isinstance(value, str | int | float | None) else _summary(value)
 
 

@@ -127,7 +127,8 @@ def _check_content(old: Mapping[str, str], training: Training) -> bool:
     for what in {**old, **new}:
         if old.get(what) != new.get(what) and what != VALIDATION_DATA:
             both = what == "training data" and old.get(VALIDATION_DATA) != new.get(VALIDATION_DATA)
-            why = training.task._why_training_data_differs() if what == "training data" else ""
+            is_data = what.startswith("training data")  # A mixture adds the source's name.
+            why = training.task._why_training_data_differs() if is_data else ""
             why += " Rows that were held out cannot join it." if both else ""
             raise ConfigError(
                 f"The {what} is not what this run was trained with.{why} {START_ANEW}"

@@ -125,7 +125,8 @@ class MixedSplits(Splits):
 
 def _warn_of_shared_files(sources: list[Splits]) -> None:
     """Each source has compared its own two splits."""
-    train, val = ({each: _files_read(each, split) for each in sources} for split in ("train", "val"))
+    train = {each: _files_read(each, "train") for each in sources}
+    val = {each: _files_read(each, "val") for each in sources}
     for scored, trained in permutations(sources, 2):
         if both := val[scored] & train[trained]:
             log.warning(

@@ -60,7 +60,9 @@ class SourceTasks:
                 f"{main.section}.{idle[key]}, or choose another source with {choose}."
             )
         if any(each != self._reading_settings(main) for each in self.reading_settings()):
-            log.info("The input is read as the source %s is. %s chooses another.", main.name, choose)
+            log.info(
+                "The input is read as the source %s is. %s chooses another.", main.name, choose
+            )
 
     def reading_settings(self) -> list[dict[str, Any]]:
         """For each source, its value of every setting that any of them changes."""
