@@ -51,7 +51,8 @@ def _on_waiting(profile: Profile, training: Training) -> Iterator[str]:
             fix = "If the model fits one device, parallel=ddp sends less"
         yield f"Waiting for the other processes takes {share:.0%} of a step. {fix}."
     if (share := profile.share("update")) > MUCH_UPDATE:
-        can_adapt = "lora" in training.config.task and not training.config.task["lora"]
+        task = training.config.task
+        can_adapt = "lora" in task and not (task["lora"] or task.get("from_scratch"))
         fewer = "task.lora=8" if can_adapt else "optim.freeze"
         yield (
             f"The update takes {share:.0%} of a step. {larger_batch}. "

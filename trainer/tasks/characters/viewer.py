@@ -22,7 +22,7 @@ class BlockViewer(RowViewer):
     def source(self, index: int) -> str:
         text, position = self.corpus.text, index * self.corpus.context
         before = (text.codes(at, min(at + CHUNK, position)) for at in range(0, position, CHUNK))
-        line = sum(np.count_nonzero(codes == text.alphabet.find("\n")) for codes in before)
+        line = sum(int(np.count_nonzero(codes == text.alphabet.find("\n"))) for codes in before)
         name = "Python's reference manual"
         for name, lines in self._lines_in_files.items():  # noqa: B007
             if line < lines:
