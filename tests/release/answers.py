@@ -26,9 +26,9 @@ def evaluation(run, *words):
 
 
 def prediction(run, task, *words):
-    """A classifier's label and score, or the likeliest text of any other task."""
+    """The fields of a task that writes no text, or else the likeliest text."""
     words = ["predict", run, *words, "--prompt", PROMPT]
-    if task == "classify":
+    if task in ("classify", "tag", "embed"):
         return json.loads(printed(*words))
     return printed(*words, "--temperature=0", "--max-new-tokens=8")
 
@@ -41,6 +41,9 @@ def exported_outputs(folder, task):
 
     model_class = {
         "classify": hf.AutoModelForSequenceClassification,
+        "tag": hf.AutoModelForTokenClassification,
+        "embed": hf.AutoModel,
+        "dpo": hf.AutoModelForCausalLM,
         "causal_lm": hf.AutoModelForCausalLM,
         "seq2seq": hf.AutoModelForSeq2SeqLM,
     }[task]
@@ -52,4 +55,5 @@ def outputs_of(model, tokenizer):
     if model.config.is_encoder_decoder:
         inputs["labels"] = tokenizer("four five", return_tensors="pt").input_ids
     with torch.no_grad():
-        return {"logits": model.eval()(**inputs).logits}
+        output = model.eval()(**inputs)
+    return {"logits": output.logits if "logits" in output else output.last_hidden_state}

@@ -24,7 +24,17 @@ from safetensors.torch import load_file, save_file
 
 import trainer
 from tests.release import answers
-from tests.tiny_models import NUMBERS, reviews, sums, tiny_model, write_csv, write_jsonl
+from tests.tiny_models import (
+    NUMBERS,
+    preferences,
+    questions,
+    reviews,
+    sentences,
+    sums,
+    tiny_model,
+    write_csv,
+    write_jsonl,
+)
 from tests.toys import records
 from trainer.checkpoint import load_weights
 from trainer.checkpoint.format import FORMAT_VERSION
@@ -142,6 +152,53 @@ def fsdp(folder):
     return [*words, "parallel=fsdp", "parallel.nproc=2"]
 
 
+def mixture(folder):
+    """It has the computed order and hold-out, and weights that were drawn by their names."""
+    base = tiny_model(folder / "base", "gpt2", n_layer=1, n_embd=8, n_inner=16)
+    (folder / "mix").mkdir()
+    texts = write_jsonl(folder / "mix/texts.jsonl", [{"text": row["text"]} for row in reviews(40)])
+    pairs = write_jsonl(folder / "mix/pairs.jsonl", pairs_of_text(20))
+    words = ["task=causal_lm", f"task.model={base}", "task.from_scratch=true", "task.max_length=16"]
+    words += [f"task.mix.texts.train={texts}", "task.mix.texts.weight=2", "task.val_fraction=0.25"]
+    words += [f"task.mix.pairs.train={pairs}", "task.mix.pairs.weight=1"]
+    return [*words, "task.mix.pairs.prompt=prompt", "task.mix.pairs.response=response"]
+
+
+def dpo(folder):
+    base = tiny_model(folder / "base", "llama", tie_word_embeddings=True, **ONE_LAYER_LLAMA)
+    data = write_jsonl(folder / "train.jsonl", preferences(32))
+    return [
+        "task=dpo",
+        f"task.model={base}",
+        f"task.train={data}",
+        "task.lora=2",
+        "eval.at_start=true",
+    ]
+
+
+def with_a_small_bert(task, folder, rows):
+    base = tiny_model(folder / "base", "bert", dropout=0.1, num_hidden_layers=1)
+    data = write_jsonl(folder / "train.jsonl", rows)
+    return [f"task={task}", f"task.model={base}", f"task.train={data}", "task.val_fraction=0.25"]
+
+
+def multi_label(folder):
+    rows = [
+        row | {"label": [row["label"], "long"][: len(row["text"]) // 15]} for row in reviews(48)
+    ]
+    words = with_a_small_bert("classify", folder, rows)
+    return [*words, "task.kind=multi_label", "task.class_weights=balanced"]
+
+
+def tag(folder):
+    return [*with_a_small_bert("tag", folder, sentences(24)), "task.max_length=10"]
+
+
+def embed(folder):
+    rows = [row for seed in range(4) for row in questions(8, seed, negatives=True)]
+    return [*with_a_small_bert("embed", folder, rows), "task.query_prompt=so"]
+
+
 def pairs_of_text(count, seed=0):
     return [{key: row[key] for key in ("prompt", "response")} for row in sums(count, seed)]
 
@@ -194,7 +251,10 @@ def make(recipe, folder, fixture):
 
 RECIPES_BY_FORMAT = {
     1: [char_lm, classifier, lora_chat, responses, packed_text, seq2seq, seq2seq_untied, fsdp],
-    2: [char_lm, classifier, lora_chat, responses, seq2seq],
+    2: [
+        *(char_lm, classifier, lora_chat, responses, seq2seq),
+        *(mixture, dpo, multi_label, tag, embed),
+    ],
 }
 
 if __name__ == "__main__":

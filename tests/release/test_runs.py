@@ -37,7 +37,11 @@ class MovedRun:
     @property
     def to_resume(self):
         files = [*self.moved("task.train", "train.*"), *self.moved("task.val", "val.*")]
-        return [*files, *self.moved("task.model", "base")]
+        return [*files, *self.sources, *self.moved("task.model", "base")]
+
+    @property
+    def sources(self):
+        return [f"task.mix.{path.stem}.train={path}" for path in self.folder.glob("mix/*")]
 
     @property
     def to_load(self):
@@ -48,7 +52,7 @@ class MovedRun:
     @property
     def to_evaluate(self):
         data = self.moved("task.val", "val.*") or self.moved("task.train", "train.*")
-        return [*data, *self.to_load]
+        return [*data, *self.sources, *self.to_load]
 
 
 @pytest.fixture
@@ -61,9 +65,15 @@ def old(name, tmp_path, monkeypatch):
 def assert_has(found, expected):
     """A later release may report more."""
     for key, value in expected.items():
-        if isinstance(value, float):
-            value = pytest.approx(value, rel=TOLERANCE, abs=TOLERANCE)
-        assert found[key] == value, key
+        assert found[key] == up_to_rounding(value), key
+
+
+def up_to_rounding(value):
+    if isinstance(value, dict):
+        return {key: up_to_rounding(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(up_to_rounding, value))
+    return pytest.approx(value, rel=TOLERANCE, abs=TOLERANCE) if isinstance(value, float) else value
 
 
 def assert_same_tensors(found, path):
