@@ -4,14 +4,14 @@ import signal
 
 # The tests run side by side, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
-# The collector would search the libraries' million objects for a seventh of the time.
-gc.set_threshold(50_000, 20, 20)
 
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# The collector would search the libraries' million objects for a seventh of the time.
+gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_configure():
