@@ -1,11 +1,13 @@
 """Which of a folder and its mirror a launch believes, on a mounted path."""
 
+import io
 import json
 import shutil
+import signal
 import sys
 import time
 import zipfile
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 import fsspec
@@ -15,6 +17,7 @@ from hypothesis import strategies as st
 
 import trainer
 from tests.mirror.runs import BEST, WORDS, flipped, mirrored, names_in
+from tests.parallel.group import in_group
 from tests.toys import (
     TOY,
     Tagging,
@@ -233,11 +236,32 @@ def test_the_shards_of_several_processes_are_mirrored(straight):
     assert_same_run(Path("second"), RUN)
 
 
+class Preempted(trainer.Callback):
+    def on_step(self, run, loss):
+        if run.step == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_after_a_signal_no_process_exits_before_the_upload_is_done(in_tmp):
+    """At the first status of 143, srun's --kill-on-bad-exit kills the rest."""
+    words = [*TOY, *WORDS, f"callbacks.own._target_={__name__}.Preempted", "resume=auto"]
+    words += [f"run_dir={in_tmp / RUN}", f"checkpoint.mirror={in_tmp / MIRROR}"]
+
+    def work():
+        with redirect_stderr(io.StringIO()) as said, pytest.raises(SystemExit, match="143"):
+            trainer.run(words)
+        manifest = in_tmp / MIRROR / "checkpoints/step-00000003/manifest.json"
+        return manifest.exists(), "is empty" in said.getvalue()
+
+    assert in_group(2, work) == [(True, True), (True, False)]
+
+
 def test_commands_that_train_no_run_leave_the_mirror_alone(at_six, stopped, capsys):
     before = snapshot(MIRROR)
     for command in ("plan", "find-lr"):
         assert execute([command, *TOY, *WORDS, "checkpoint.mirror=unknown://place"]) == 0
     assert execute(["plan", f"resume={MIRROR}"]) == 0
+    assert f"step6,from{MIRROR.absolute()}" in "".join(capsys.readouterr().out.split())
     train("new", *WORDS, f"init_from=file://{MIRROR.absolute()}", "optim.lr=0", "train.steps=1")
     assert_same_weights("new", load_weights(stopped / "run", "best"))
     assert snapshot(MIRROR) == before

@@ -45,6 +45,7 @@ class ResumePoint:
     """The checkpoint that a resume would start from."""
 
     path: Path
+    url: str | None  # The mirror that it was fetched from, into a folder that is soon gone.
     changes: Changes
     unchanged_lr: list[float]  # The rates that would follow without the changes.
 
@@ -101,7 +102,8 @@ def _build(
         with logging_from(logging.WARNING):  # The plan lists the changes itself.
             training = resume(recipes, world, checkpoint, to_train=False)
         changes = Changes.between(checkpoint.read("run")["config"], recipes.config)
-        return training, ResumePoint(checkpoint.path, changes, _unchanged_rates(checkpoint))
+        url = request.origin if isinstance(request.origin, str) else None
+        return training, ResumePoint(checkpoint.path, url, changes, _unchanged_rates(checkpoint))
     except (DamagedCheckpoint, FileNotFoundError):
         if tries == 1 or (checkpoint and checkpoint.path.exists()):
             raise
@@ -187,7 +189,7 @@ def _resume_lines(origin: ResumePoint | None, step: int) -> dict[str, str]:
     if origin is None:
         return {}
     return {
-        "resumes": f"step {step:,}, from {origin.path}",
+        "resumes": f"step {step:,}, from {origin.url or origin.path}",
         "changes": "\n".join(origin.changes.lines()) or "none",
     }
 

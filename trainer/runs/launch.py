@@ -1,7 +1,9 @@
 """Where every run starts: in this process, or in the several that `parallel.nproc` asks for."""
 
+import logging
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from trainer.runs.recipes import task_section
 from trainer.runs.request import RunRequest
 from trainer.runs.train import RunResult, train
 from trainer.task import Task
-from trainer.utils.console import messages
+from trainer.utils.console import logging_from, messages
 
 
 def run(
@@ -49,9 +51,11 @@ def launch(request: RunRequest, started: float, task: Task | None = None) -> Run
 
     `started` is the `time.time()` that the time limit counts from.
     """
-    request = consult_mirror(request, task)
+    launched = own_rank()
+    with logging_from(logging.ERROR) if launched and launched.rank else nullcontext():
+        request = consult_mirror(request, task)
     count = request.config.parallel.nproc or 1
-    if count == 1 or own_rank():
+    if count == 1 or launched:
         return train(request, started, task)
     from trainer.runs.processes import train_in_processes
 

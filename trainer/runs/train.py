@@ -81,6 +81,10 @@ def train(
                 recipes, training, claimed, shown, stop_requests, mirroring, watchdog
             )
         report_end(result.summary, config, recipes.task, request.in_sweep)
+        if result.signal:
+            # srun takes a status of 128+N for a failure, and would kill a rank that still uploads.
+            with stop_signals_handled_by(stop_requests.on_signal):
+                world.gather(None)
         return result
 
 
