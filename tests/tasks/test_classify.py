@@ -266,14 +266,19 @@ class Older(Classify):
                  revision, lora, lora_alpha,
                  lora_dropout, lora_targets, gradient_checkpointing):  # fmt: skip
         self.label_smoothing, self.test = torch.ones(2), "mine"
+        self.base_dtype = torch.float16
         super().__init__(model, train)
 
     @property
     def class_weights(self):
         return "mine"
 
+    def from_scratch(self):
+        return "mine"
+
     def loss(self, model, batch):
         assert (len(self.label_smoothing), self.test, self.class_weights) == (2, "mine", "mine")
+        assert (self.base_dtype, self.from_scratch()) == (torch.float16, "mine")
         return super().loss(model, batch)
 
 

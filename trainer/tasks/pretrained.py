@@ -43,7 +43,11 @@ MOVED_METHODS = (
     *("configure", "finish_model", "head_modules", "thin_loss", "own_loss", "prompts", "stop_ids"),
 )
 METHODS_THAT_GET_WEIGHTS = ("build_model", "adapt_model", "inherit")
-NEWER_SETTINGS = {"test", "mix", "config", "class_weights", "label_smoothing", "label_separator"}
+# Each has the value that, like None, asks for nothing.
+NEWER_SETTINGS: dict[str, Any] = {
+    **{"test": None, "mix": {}, "config": {}, "from_scratch": False, "base_dtype": "fp32"},
+    **{"class_weights": {}, "label_smoothing": 0.0, "label_separator": None},
+}
 # Checkpoints record this. Those that do not have version 1, which is frozen in hf/released.py.
 TOKENISATION_VERSION = 2
 # Neither a resume nor a command after training may change a setting with these roles.
@@ -93,7 +97,8 @@ class PretrainedTask(Task):
         """
         if name in NEWER_SETTINGS and "model_source" not in vars(self):
             vars(self).setdefault("_newer_settings", {})[name] = value
-            is_default = value is None or (type(value) in (float, dict) and not value)
+            idle = NEWER_SETTINGS[name]
+            is_default = value is None or (type(value) is type(idle) and value == idle)
             if is_default and (name in vars(self) or getattr(type(self), name, None)):
                 return
         super().__setattr__(name, value)
@@ -117,7 +122,7 @@ class PretrainedTask(Task):
             raise ConfigError("task.val_fraction has no effect with task.val. Remove one of them.")
         if self.max_length is not None and self.max_length < SHORTEST_MAX_LENGTH:
             raise ConfigError(f"task.max_length must be at least {SHORTEST_MAX_LENGTH}.")
-        if self.from_scratch and self.lora:
+        if self._setting("from_scratch") and self.lora:
             raise ConfigError(
                 "task.lora would freeze the random weights of task.from_scratch. Remove one."
             )
@@ -128,8 +133,8 @@ class PretrainedTask(Task):
             self.model_kind,
             lora,
             self.gradient_checkpointing,
-            self.from_scratch,
-            self.base_dtype,
+            self._setting("from_scratch"),
+            self._setting("base_dtype"),
         )
         self._source_tasks = mix = self._read_mix()
         if mix:
@@ -239,7 +244,7 @@ class PretrainedTask(Task):
             self.model_loader.defers = False
 
     def _check_shardable(self) -> None:
-        if self.base_dtype == "nf4":
+        if self.model_loader.base_dtype == "nf4":
             raise ConfigError(
                 "FSDP cannot shard 4-bit weights. Use parallel=ddp, or task.base_dtype=bf16."
             )
