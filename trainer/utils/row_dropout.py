@@ -27,6 +27,8 @@ from trainer.utils.torch_compat import never_compiled, safe_softmax
 POOL_BITS = 18
 WIDEST_WINDOW = 1 << 14  # A longer vector takes several windows.
 
+FlatLayout = tuple[NDArray[Any], NDArray[Any]]  # Each token's row and position.
+
 _active: "RowMasks | None" = None
 
 
@@ -41,7 +43,8 @@ class RowMasks:
     def __init__(self, seed: int, rows: NDArray[np.int64]) -> None:
         self._seed, self._rows = seed, rows
         self._calls: dict[int, int] = {}
-        self._flat_layouts: dict[int, tuple[NDArray[Any], NDArray[Any]]] = {}
+        self._flat_layouts: dict[int, FlatLayout] = {}  # The latest, by its number of tokens.
+        self._layout_of_call: dict[int, FlatLayout | None] = {}
         self._keys: dict[Any, Tensor] = {}
         # A trial reads these to judge whether the masks really follow the rows.
         self.sequences_per_row: dict[int, float] = {}
@@ -76,14 +79,19 @@ class RowMasks:
         """A well-mixed number for each window of `x`."""
         first, *inner, width = x.shape
         windows = math.ceil(width / WIDEST_WINDOW)
-        is_flat = rows is None and first == 1 and bool(inner) and inner[0] in self._flat_layouts
+        may_be_flat = rows is None and first == 1 and inner
+        # A model may run twice on as many tokens, as for queries and for passages. A dropout that
+        # is recomputed after both must get the layout of its own run.
+        latest = self._flat_layouts.get(inner[0]) if may_be_flat else None
+        layout = self._layout_of_call.setdefault(call, latest)
+        is_flat = layout is not None
         rows = rows or range(len(self._rows))
         self.sequences_per_row[call] = 1 if is_flat else first / len(rows)
-        if (name := (first, *inner, windows, rows, is_flat)) in self._keys:
+        if (name := (first, *inner, windows, rows, id(layout))) in self._keys:
             return self._keys[name]
 
-        if is_flat:
-            owners, positions = self._flat_layouts[inner[0]]
+        if layout is not None:
+            owners, positions = layout
             keys = _with_index(_with_index(self._rows[owners], 0, 0), positions, 1)
         else:
             # The first dimension may hold several sequences of each row, such as attention's heads.
