@@ -17,6 +17,8 @@ from tests.tiny_models import questions, tiny_model, write_jsonl
 from tests.toys import assert_same_weights
 from trainer.checkpoint import load_weights
 from trainer.tasks.embedding.contrastive import in_batch_loss, retrieval_metrics
+from trainer.tasks.embedding.pooling import Pooling
+from trainer.tasks.hf.source import ModelSource
 
 SGD = ["optim=sgd", "optim.lr=0.1", "optim.momentum=0", "optim.weight_decay=0", "sched=constant"]
 PROMPTS = {"query": "the ", "document": "a book "}
@@ -135,3 +137,36 @@ def test_replay_puts_a_mismatched_pair_first(tmp_path):
     )
     replayed = json.loads(printed("replay", tmp_path / "run", "--step=1", "--json"))
     assert replayed["rows"][0]["source"].endswith("train.jsonl:6")
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_queries_and_passages_of_as_many_tokens_keep_their_own_dropout(tmp_path, recomputes):
+    texts = ["one", "two so it", "three a the film is", "four it"]
+    rows = [{"query": a, "positive": b} for a, b in zip(texts, texts[::-1], strict=True)]
+    common = words(tiny_model(tmp_path / "bert", dropout=0.2), tmp_path, rows, "train.steps=1")
+    trainer.run([*common, "accum.padding_free=false", f"run_dir={tmp_path / 'padded'}"])
+    flat = ["accum.padding_free=true", f"task.gradient_checkpointing={recomputes}"]
+    trainer.run([*common, *flat, f"run_dir={tmp_path / 'flat'}"])
+    assert_same_weights(tmp_path / "padded", tmp_path / "flat", 1e-5)
+
+
+def test_only_the_training_rows_need_the_hard_negatives(tmp_path):
+    plain = write_jsonl(tmp_path / "plain.jsonl", questions(5))
+    model, more = tiny_model(tmp_path / "bert"), ["task.negative=negative", "train.steps=1"]
+    common = words(model, tmp_path, questions(5, negatives=True), *more, f"task.test={plain}")
+    assert trainer.run([*common, f"run_dir={tmp_path / 'run'}"]).metrics["test/recall_at_10"] == 1
+    with pytest.raises(trainer.TrainerError, match="train: there is no column 'negative'"):
+        trainer.run([*common, f"task.train={plain}", f"run_dir={tmp_path / 'other'}"])
+
+
+def test_offline_a_pooling_that_was_never_fetched_is_not_taken_for_the_mean(tmp_path, monkeypatch):
+    commit, folder = "a" * 40, tmp_path / "models--some--model"
+    tiny_model(folder / "snapshots" / commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("trainer.tasks.hf.source.is_reachable", lambda: False)
+    with pytest.raises(trainer.TrainerError, match="may have a modules"):
+        Pooling.of_model(ModelSource("some/model", commit))
+    # This is how the Hub's client notes that it has asked for a file which is not there.
+    (folder / ".no_exist" / commit).mkdir(parents=True)
+    (folder / ".no_exist" / commit / "modules.json").touch()
+    assert Pooling.of_model(ModelSource("some/model", commit)) == Pooling()

@@ -7,6 +7,7 @@ from trainer.data.microbatches import Splitter
 from trainer.data.sampler import Sampler
 from trainer.errors import ConfigError
 from trainer.runs.evaluation_cost import warn_of_costly_hold_out
+from trainer.task import JointTask
 from trainer.training.precision import Precision
 from trainer.training.state import Training
 from trainer.utils.console import log
@@ -26,6 +27,11 @@ def check_run(training: Training, scheduler_name: str) -> None:
     _warn_of_batch_norm(training.model, training.loader.splitter, training.sampler)
     _warn_of_task_state(training)
     warn_of_costly_hold_out(training)
+    if isinstance(training.task, JointTask) and training.sampler.batch_size == 1:
+        log.warning(
+            "The loss compares the rows of a step with each other, and a step has only one. Raise "
+            "train.batch_size: the step is split to fit the memory."
+        )
     if (last := max(training.config.train.skip_steps, default=0)) > training.total_steps:
         raise ConfigError(
             f"train.skip_steps has step {last}, but the run ends at step {training.total_steps}. "

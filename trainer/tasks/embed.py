@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from trainer.tasks.embedding.encoder import TextEncoder
     from trainer.tasks.embedding.pairs import QueriesAndPassages
 
+NEGATIVES = Role.NAME | Role.TRAINING_ONLY | Role.ALL_SOURCES
 PROMPT = Role.NAME | Role.DEFINES_MODEL | Role.ALL_SOURCES
 
 
@@ -35,9 +36,7 @@ class Embed(JointTask, PretrainedTask):
 
     query: Annotated[str, Role.NAME] = "query"
     positive: Annotated[str, Role.NAME] = "positive"
-    negative: Annotated[str | list[str] | None, Role.NAME, Role.TRAINING_ONLY, Role.ALL_SOURCES] = (
-        None
-    )
+    negative: Annotated[str | list[str] | None, NEGATIVES] = None
     scale: Annotated[Positive, Role.TRAINING_ONLY] = 20.0
     query_prompt: Annotated[str | None, PROMPT] = None
     passage_prompt: Annotated[str | None, PROMPT] = None
@@ -49,7 +48,9 @@ class Embed(JointTask, PretrainedTask):
 
         columns = [Column(self.query, "task.query"), Column(self.positive, "task.positive")]
         names = [self.negative] if isinstance(self.negative, str) else self.negative
-        negatives = [OptionalColumn(name, "task.negative") for name in names or ()]
+        negatives = [
+            OptionalColumn(name, "task.negative", is_for_training=True) for name in names or ()
+        ]
         if names is None:
             negatives = [chat_column("negative", None, [self.query, self.positive])]
         prompts = {"query": self.query_prompt, "document": self.passage_prompt}
@@ -106,9 +107,8 @@ class Embed(JointTask, PretrainedTask):
         parts = [f"{' and '.join(pooling.modes)} pooling", *["normalised"] * pooling.normalises]
         prompts = {"queries": pooling.query_prompt, "passages": pooling.passage_prompt}
         parts += [f"{quoted(text)} before {what}" for what, text in prompts.items() if text]
-        negatives = "the step's other passages" + (
-            f", with up to {hard} for each row" if hard else ""
-        )
+        negatives = "the step's other passages"
+        negatives += f", and up to {hard} hard for each row" if hard else ""
         return super().describe() | {"vectors": ", ".join(parts), "negatives": negatives}
 
     # Checkpoints
@@ -147,11 +147,8 @@ class Embed(JointTask, PretrainedTask):
             except MissingColumn as refusal:
                 refusals.append(refusal)
             else:
-                log.info(
-                    "Each %s was embedded as a %s.",
-                    column.name,
-                    "query" if column is query else "passage",
-                )
+                role = "query" if column is query else "passage"
+                log.info("Each row's %s was embedded as a %s.", quoted(column.name), role)
                 return
         raise refusals[0]
 

@@ -55,7 +55,8 @@ class QueriesAndPassages(Preprocessor):
                 raise ConfigError("task.max_length leaves no room beside the prompt. Raise it.")
 
     def cache_key(self, training: TrainingFacts) -> Any:
-        return [self.pooling.query_prompt, self.pooling.passage_prompt, self.pooling.lowercases]
+        pooling, is_training = self.pooling, training is None  # Only those rows are surveyed.
+        return [pooling.query_prompt, pooling.passage_prompt, pooling.lowercases, is_training]
 
     def example(self, row: Row) -> list[str]:
         texts = [self.text_at(row, index) for index in range(2)]

@@ -133,18 +133,8 @@ def _pool(mode: str, states: Tensor, pooled: Tensor) -> Tensor:
 
 
 def _read_json(source: ModelSource, name: str) -> Any:
-    """`None` if the model has no such file. A file that cannot be fetched is an error."""
-    from transformers.utils import cached_file
-
-    where = source.location(weights=True)
-    with source.loading():
-        path = cached_file(
-            where.pop("pretrained_model_name_or_path"),
-            name,
-            **where,
-            _raise_exceptions_for_missing_entries=False,
-        )
+    path = source.optional_file(name)
     try:
-        return json.loads(Path(path).read_bytes()) if path else None
+        return json.loads(path.read_bytes()) if path else None
     except ValueError as error:
         raise DataError(f"task.model: {name} of {source.name} is not JSON ({error}).") from None

@@ -20,6 +20,7 @@ class OptionalColumn(NamedTuple):
     name: str
     setting: str
     is_named: bool = True  # The user gave the name, so some row must have the column.
+    is_for_training: bool = False  # Rows that are only scored may then lack it all the same.
 
     def of(self, row: Row) -> Any:
         if self.name in row.cells:
@@ -49,7 +50,7 @@ class ColumnUse:
 
     def __init__(self, required: Sequence[Column], optional: Sequence[OptionalColumn]) -> None:
         self.optional = optional
-        self.read = [*required, *(Column(name, setting) for name, setting, _ in optional)]
+        self.read = [*required, *(Column(each.name, each.setting) for each in optional)]
         self.filled: Counter[str] = Counter()
 
     def add(self, row: Row) -> None:
@@ -61,7 +62,9 @@ class ColumnUse:
         return [each for each in self.optional if each.is_named and fold(each.name) not in found]
 
     def check(self, key: str) -> None:
-        for name, setting, _ in self.missing():
+        for name, setting, _, is_for_training in self.missing():
+            if is_for_training and not key.endswith(".train"):
+                continue
             raise MissingColumn(
                 f"{key}: there is no column {name!r}. The columns are {listed([*self.filled])}."
                 f"{did_you_mean(name, self.filled)} Set {setting} to one of them."

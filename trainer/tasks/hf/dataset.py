@@ -204,7 +204,7 @@ def rows_to_predict(
         total += 1
         if optional:
             columns.add(row)
-    for name, setting, _ in columns.missing():
+    for name, setting, *_ in columns.missing():
         log.warning("%s has no column %r, which %s names.", path, name, setting)
     for note in request.notes:
         log.info("%s: %s", table.key, note)

@@ -213,6 +213,29 @@ class ModelSource:
             return {"pretrained_model_name_or_path": self.name, **hub}
         return {"pretrained_model_name_or_path": str(self.folder)}
 
+    def optional_file(self, name: str) -> Path | None:
+        """`None` if the model has no such file. It is an error if that cannot be found out."""
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        if not self.commit:
+            return path if (path := self.folder / name).is_file() else None
+        if known := try_to_load_from_cache(self.name, name, revision=self.commit):
+            return Path(known) if isinstance(known, str) else None  # It is noted as missing.
+        if self._is_offline:
+            config = try_to_load_from_cache(self.name, "config.json", revision=self.commit)
+            raise DataError(
+                f"task.model: {self.name} may have a {name}, which is not in the download cache, "
+                "and the Hugging Face Hub cannot be reached. Run this once with a network. If the "
+                f"cache has all of the model's files, set task.model={Path(str(config)).parent}."
+            )
+        with self.loading():
+            try:
+                return Path(hf_hub_download(self.name, name, revision=self.commit))
+            except errors.EntryNotFoundError as error:
+                if isinstance(error, errors.LocalEntryNotFoundError):  # The network has failed.
+                    raise
+                return None
+
     @contextmanager
     def loading(self) -> Iterator[None]:
         try:
@@ -228,6 +251,8 @@ class ModelSource:
                     "has a tokenizer file that SentencePiece cannot read. Fetch the file again, "
                     "or if it is one of tiktoken's: pip install tiktoken"
                 )
+            elif isinstance(error, ImportError):  # The command to install comes on a later line.
+                why = f"cannot be loaded: {' '.join(str(error).split())}"
             elif self.folder.is_dir():
                 why = f"cannot be loaded: {first_line(error)}"
             else:
