@@ -104,7 +104,7 @@ def test_a_resume_is_exact_and_the_export_has_the_original_weights(tmp_path, dty
     with quiet(), torch.no_grad():
         model = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
         tokenizer, contract = hf.AutoTokenizer.from_pretrained(base), TASKS["causal_lm"]
-        losses = [contract.loss(model, tokenizer, row) for row in contract.rows(6)]
+        losses = list(contract.losses(model, tokenizer, contract.rows(6), base))
     exported = sum(float(loss) * weight for loss, weight in losses) / sum(w for _, w in losses)
     unrounded = evaluation(run, "task.base_dtype=fp32", "amp=fp32")["val/loss"]
     assert (
