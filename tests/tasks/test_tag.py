@@ -44,6 +44,10 @@ FILES = {
     "windows.txt": "\ufeff" + conll("{word}\t{tag}\t", BIOES, "\n\n").replace("\n", "\r\n"),
     "excel.tsv": conll("{word}\t{tag}", opening="Word\tTag\n").replace('"', '""""'),
     "numbered.iob": conll("{n}\t{word}\t{tag}", gap="\n#\tsource\t[2009]\n"),
+    "tags-first.bio": conll("{tag}\t{word}"),
+    "confidence.conll": conll("{word} {tag} 0.9"),
+    "sentence-and-word.tsv": conll("7-{n}\t{word}\t{tag}"),
+    "r.tsv": conll('"{word}"\t"{tag}"').replace('"""', '""""'),
     "ud.conllu": conll(CONLL_U, opening="# text = a b\n1-2\tdu\t_\t_\t_\t_\t_\t_\t_\t_\n"),
 }
 

@@ -16,9 +16,12 @@ SUFFIX = re.compile(r"\.(conll\w*|iob2?|bio|bioes|ner)(\.\w+)?$", re.IGNORECASE)
 LINES_SAMPLED = 300
 # CoNLL-U numbers a contraction as 1-2 and an elided word as 1.1. Neither has a tag to learn.
 NOT_A_WORD = re.compile(r"\d+[-.]\d+")
+WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
 METADATA = re.compile(r"#\s*[\w.:-]+ = |# new(doc|par)\b")
 NAMES_OF_WORDS = {"word", "words", "token", "tokens", "form"}
 NAMES_OF_TAGS = {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags"}
+ENTITY_TAG = re.compile(r"O|[BIESLUM]-.+")
+WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")+)"')
 QUOTED_BY_A_SPREADSHEET = re.compile(r'"(?=.*(?:""|[,;]).*"$)((?:[^"]|"")+)"')
 
 
@@ -48,7 +51,8 @@ def read_conll(path: Path, request: ColumnRequest) -> Iterator[Row]:
     ((width, _),) = Counter(map(len, sample)).most_common(1)
     names, header_line = _column_names(head, width, request, str(path))
     places = _places(names, [each for each in sample if len(each) == width], request, str(path))
-    is_numbered = places[0] > 0
+    has_comments = 0 not in places  # Otherwise a line that starts with # may be a word's.
+    is_numbered = has_comments and any(fields[0] == "1" for fields in sample)
     sentence: list[list[str]] = []
     start = size = 0
     for number, fields in _word_lines(path):
@@ -57,7 +61,7 @@ def read_conll(path: Path, request: ColumnRequest) -> Iterator[Row]:
             sentence, size = [], 0
         if not fields or number == header_line:
             continue
-        if fields[0].startswith("#") and (is_numbered or (not sentence and len(fields) != width)):
+        if fields[0].startswith("#") and (has_comments or (not sentence and len(fields) != width)):
             continue
         if is_numbered and NOT_A_WORD.fullmatch(fields[0]):
             continue
@@ -89,7 +93,9 @@ def _fields(line: str) -> list[str]:
         return []
     line = line.strip(" \t\n")
     fields = re.split(" *\t[ \t]*" if "\t" in line else " +", line)
-    unquoted = (QUOTED_BY_A_SPREADSHEET.fullmatch(field) for field in fields)
+    # R quotes every field. A spreadsheet quotes few, and other quotes are part of their word.
+    quotes_all = len(fields) > 1 and WHOLLY_QUOTED.fullmatch(fields[-1])
+    unquoted = map((WHOLLY_QUOTED if quotes_all else QUOTED_BY_A_SPREADSHEET).fullmatch, fields)
     return [m[1].replace('""', '"') if m else f for f, m in zip(fields, unquoted, strict=True)]
 
 
@@ -118,8 +124,7 @@ def _places(
     if names and request.is_met_by(names):
         return request.positions(names, file)
     width = len(sample[0])
-    is_numbered = width > 2 and all(re.fullmatch(r"\d+([-.]\d+)?", each[0]) for each in sample)
-    words, tags = int(is_numbered), CONLL_U.index("upos") if names is CONLL_U else width - 1
+    words, tags = (1, CONLL_U.index("upos")) if names is CONLL_U else _usual_places(sample)
     folded = [fold(name) for name in names or ()]
     words = next((n for n, name in enumerate(folded) if name in NAMES_OF_WORDS), words)
     tags = next((n for n, name in enumerate(folded) if name in NAMES_OF_TAGS), tags)
@@ -133,12 +138,21 @@ def _places(
         places.append(folded.index(fold(name)) if fold(name) in folded else usual)
     if len(places) == 2 and width == 1:
         raise DataError(f"{file} has words but no tags. Put a tab and its tag after each word.")
-    if width > 2:
+    if width > 2 or places[0]:
         chosen = " and ".join(str(place + 1) for place in places)
         request.note(
             f"{file}: of its {width} columns, {chosen} are read; task.columns picks others"
         )
     return places
+
+
+def _usual_places(sample: list[list[str]]) -> tuple[int, int]:
+    """The last column of entity tags or else the last of all, and the first other with words."""
+    columns = list(zip(*sample, strict=True))
+    shares = [sum(bool(ENTITY_TAG.fullmatch(x)) for x in each) / len(each) for each in columns]
+    tags = max((n for n, share in enumerate(shares) if share > 0.5), default=len(columns) - 1)
+    is_numbered = len(columns) > 2 and all(WORD_NUMBER.fullmatch(each) for each in columns[0])
+    return next((n for n in range(is_numbered, len(columns)) if n != tags), 0), tags
 
 
 def _row(
