@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -15,6 +16,9 @@ import trainer
 from tests.release.answers import evaluation, printed
 from tests.tiny_models import MOODS, reviews, tiny_model, write_csv, write_jsonl
 from tests.toys import assert_same_run, assert_same_weights, records, resume
+from trainer.cli import execute
+from trainer.config.compose import compose
+from trainer.runs.recipes import make_task
 from trainer.tasks.classify import Classify
 from trainer.tasks.hf.multi_label import best_threshold
 
@@ -288,3 +292,43 @@ def test_an_older_subclass_keeps_its_own_attributes_and_its_list_of_keys(tmp_pat
             words(bert, tmp_path, reviews(20), *more, "train.steps=2", f"run_dir={tmp_path / name}")
         )
     assert_same_weights(tmp_path / "own", tmp_path / "shipped", 1e-5)
+
+
+@dataclass(eq=False, kw_only=True)
+class OlderWithFields(Classify):
+    """Its own settings have names that task=classify has gained since."""
+
+    label_smoothing: float = 0.3
+    class_weights: list[float] = field(default_factory=lambda: [1.0, 2.0, 3.0])
+    test: bool = True
+
+
+class OlderWithArgument(Classify):
+    def __init__(self, label_smoothing: float = 0.3, **settings):
+        super().__init__(**settings)
+        self.label_smoothing = label_smoothing
+
+
+@pytest.mark.parametrize("kind", [OlderWithFields, OlderWithArgument])
+@pytest.mark.parametrize("given", [None, 0.0, 0.1])
+def test_an_older_subclass_keeps_its_own_settings_and_their_defaults(tmp_path, bert, kind, given):
+    more = [f"task.name={__name__}.{kind.__name__}"]
+    more += [] if given is None else [f"task.label_smoothing={given}"]
+    task = make_task(compose(words(bert, tmp_path, reviews(20), *more)))
+    assert task.label_smoothing == (0.3 if given is None else given)
+    assert (task.objective.smoothing, task.objective.class_weights) == (0, None)
+    assert task.dataset("test") is None
+    if kind is OlderWithFields:
+        assert (task.class_weights, task.test) == ([1, 2, 3], True)
+
+
+def test_eval_does_not_pass_off_the_validation_scores_as_the_tests(tmp_path, bert, capsys):
+    rows = several(20)
+    rows[1]["label"] = ["GOOD"]
+    test = f"task.test={write_jsonl(tmp_path / 'test.jsonl', several(5, seed=1))}"
+    more = ["task.kind=multi_label", test, "train.steps=1", f"run_dir={tmp_path / 'run'}"]
+    trainer.run(words(bert, tmp_path, rows, *more))
+    assert execute(["eval", str(tmp_path / "run"), test]) == 2
+    messages = " ".join(capsys.readouterr().err.split())
+    assert "Give it as task.val" in messages
+    assert "'GOOD' and 'good' count as two classes" in messages

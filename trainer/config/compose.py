@@ -73,6 +73,8 @@ def compose_values(
         }
         settings = [each for each in settings if each.sign != "~" or each.key in present]
     task = task or _declaration_of_task(values, settings)
+    if saved is None:
+        _drop_shipped_defaults(values, layers, task)
     _apply(values, settings, task)
     return resolve(values, task) if resolved else values
 
@@ -204,6 +206,16 @@ def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str])
             lay_over(new, {group: carried_over(group, old, option)}, "The saved config")
         lay_over(values, new, own[-1].name)
     return values
+
+
+def _drop_shipped_defaults(
+    values: dict[str, Any], layers: list[Layer], task: TaskDeclaration
+) -> None:
+    """A subclass keeps its own default where the shipped YAML has gained a key of the same name."""
+    given = [key for layer in layers if layer.from_user for key in flatten(layer.values)]
+    for name in task.taken_over:
+        if not any(f"{key}.".startswith(f"task.{name}.") for key in given):
+            values["task"].pop(name, None)
 
 
 def _declaration_of_task(values: dict[str, Any], settings: Sequence[Override]) -> TaskDeclaration:

@@ -18,6 +18,13 @@ from trainer.registry import TASKS
 from trainer.utils.instantiate import allow_local_imports
 from trainer.utils.validation import annotation_of, parameters_of
 
+# The shipped tasks have gained these since their first release, so a user's subclass may have a
+# setting of its own by such a name. Each has the value that, like None, asks for nothing.
+NEWER_SETTINGS: dict[str, Any] = {
+    **{"test": None, "mix": {}, "config": {}, "from_scratch": False, "base_dtype": "fp32"},
+    **{"class_weights": {}, "label_smoothing": 0.0, "label_separator": None},
+}
+
 
 class Role(Flag):
     NONE = 0
@@ -77,6 +84,10 @@ def roles_in(annotation: Any) -> Role:
     return reduce(or_, marks_in(annotation, Role), Role.NONE)
 
 
+def is_shipped(owner: type) -> bool:
+    return owner.__module__.startswith("trainer.")
+
+
 @dataclass(frozen=True)
 class TaskDeclaration:
     """What a task's class and its bases say about its settings."""
@@ -85,14 +96,26 @@ class TaskDeclaration:
     per_task_keys: tuple[str, ...] = ()  # The most specific is first.
     older_runs: dict[str, OlderRuns] = field(default_factory=dict)
     when_unset: dict[str, Any] = field(default_factory=dict)
+    # The newer settings that a subclass has declared with another default, and so for itself.
+    taken_over: frozenset[str] = frozenset()
 
     @classmethod
     def of_class(cls, task: Any) -> "TaskDeclaration":
         owners = inspect.getmro(task) if inspect.isclass(task) else ()
-        roles, older_runs, when_unset = {}, {}, {}
+        roles: dict[str, Role] = {}
+        older_runs: dict[str, OlderRuns] = {}
+        when_unset, shipped_defaults, taken_over = {}, {}, set()
         for owner in reversed(owners):
             has_constructor = inspect.isfunction(vars(owner).get("__init__"))
             for name, parameter in parameters_of(owner).items() if has_constructor else ():
+                if is_shipped(owner) and name in NEWER_SETTINGS:
+                    shipped_defaults[name] = parameter.default
+                elif name in shipped_defaults and _differ(
+                    parameter.default, shipped_defaults[name]
+                ):
+                    taken_over.add(name)
+                    roles.pop(name, None)
+                    older_runs.pop(name, None)
                 annotation = annotation_of(owner, parameter)
                 if role := roles_in(annotation):
                     roles[name] = role
@@ -101,9 +124,8 @@ class TaskDeclaration:
                 for mark in marks_in(annotation, WhenUnset):
                     when_unset[name] = mark.value
         keys = [vars(owner).get("per_task_key") for owner in owners]
-        return cls(
-            roles, tuple(key for key in keys if isinstance(key, str)), older_runs, when_unset
-        )
+        per_task_keys = tuple(key for key in keys if isinstance(key, str))
+        return cls(roles, per_task_keys, older_runs, when_unset, frozenset(taken_over))
 
     @classmethod
     def of_object(cls, task: object) -> "TaskDeclaration":
@@ -147,3 +169,9 @@ class TaskDeclaration:
         """The entries of a ${per_task:...} that suit these settings, the most specific first."""
         picked = [name for name in self.having(Role.PICKS_DEFAULTS) if settings.get(name)]
         return [*picked, str(settings.get("name")), *self.per_task_keys, "default"]
+
+
+def _differ(own: Any, shipped: Any) -> bool:
+    """An argument without a default may just be passed on, and a default may be a tensor."""
+    is_same = type(own) is type(shipped) and own == shipped
+    return own is not inspect.Parameter.empty and not is_same

@@ -124,3 +124,14 @@ def too_long(place: str) -> DataError:
         f"{place}: the row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit. "
         "Split it, or look for a quote mark or bracket that is never closed."
     )
+
+
+def with_answer(row: Row, answer: dict[str, Any]) -> dict[str, Any]:
+    """The row's own cells, which are never overwritten, and then the prediction."""
+    cells = dict(row.cells)
+    for key, value in answer.items():
+        name, number = f"predicted_{key}", 1
+        while name in cells:
+            name = f"predicted_{key}_{(number := number + 1)}"
+        cells[name] = value
+    return cells

@@ -1,7 +1,7 @@
 """Refuses the overrides of `eval`, `predict` and `export` that would do nothing, or mislead."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainer.config.changes import Changes
+from trainer.config.overrides import Override
 from trainer.config.roles import Role, TaskDeclaration
 from trainer.config.schema import Config, has_role
 from trainer.data.fingerprint import fingerprint_of
@@ -36,8 +37,10 @@ _READ_BY = {
 }
 
 
-def check_overrides(command: str, changes: Changes, config: Config) -> None:
+def check_overrides(command: str, words: Sequence[str], changes: Changes, config: Config) -> None:
     """Refuses what the settings' roles alone rule out."""
+    if command == "eval":
+        _refuse_test_data(words, config)
     for key in [*changes, *(key for key in ("run_dir", "resume") if getattr(config, key))]:
         if not _takes_effect(key, command, config):
             raise ConfigError(f"{key} has no effect on `trainer {command}`. Remove it.")
@@ -48,6 +51,15 @@ def check_overrides(command: str, changes: Changes, config: Config) -> None:
                 f"The weights were trained with {key}={shown(changes[key][0])}, and another value "
                 "makes another model of them. Remove it."
             )
+
+
+def _refuse_test_data(words: Sequence[str], config: Config) -> None:
+    """Even where it repeats the run's own, the validation scores would be taken for the test's."""
+    declared = TaskDeclaration.of_section(config.task)
+    is_test_data = config.task["name"] in SHIPPED_TASKS or "test" in declared.roles
+    named = any(f"{Override.parse(word).key}.".startswith("task.test.") for word in words)
+    if is_test_data and named and config.task.get("test") is not None:
+        raise ConfigError("`trainer eval` scores task.val, and not task.test. Give it as task.val.")
 
 
 def check_same_model(run: "TrainedRun", task: Task, model: nn.Module, val: BatchLoader) -> None:

@@ -26,10 +26,8 @@ def evaluator_of(
     trained: TrainedRun, task: Task, model: nn.Module, loader: BatchLoader, world: World
 ) -> Evaluator:
     config = trained.config
-    engine, precision = (
-        Engine(task, model, world, config.parallel),
-        Precision(config.amp, world.device),
-    )
+    engine = Engine(task, model, world, config.parallel)
+    precision = Precision(config.amp, world.device)
     place_frozen_models(task, model, config.seed, world.device)
     cast_frozen_models(task, precision.dtype)
     choices = choose_after_training(config, task, model, trained.checkpoint.read("run"))

@@ -40,7 +40,7 @@ class TrainedRun:
         saved = config_of_checkpoint(checkpoint)
         saved["device"] = "auto"  # The weights may be used on another machine.
         trained = cls(checkpoint, compose(words, saved=saved), _run_of(run))
-        check_overrides(command, trained.changes, trained.config)
+        check_overrides(command, words, trained.changes, trained.config)
         if command != "export":
             amp, device = trained.config.amp, choose_device(trained.config.device)
             check_precision(amp, device.type, is_inherited="amp.name" not in trained.changes)

@@ -47,10 +47,8 @@ class Classify(RowClassifier):
         from trainer.tasks.hf.labelled_texts import LabelledTexts
         from trainer.tasks.hf.multi_label import MultiLabelTexts
 
-        texts, labels = (
-            [self.text] if isinstance(self.text, str) else self.text,
-            self._label_columns,
-        )
+        texts = [self.text] if isinstance(self.text, str) else self.text
+        labels = self._label_columns
         if len(texts) not in (1, 2):
             raise ConfigError("task.text must name one column, or two as task.text=[a,b].")
         if not labels or (len(labels) > 1 and self.kind in ("classes", "regression")):
@@ -75,7 +73,8 @@ class Classify(RowClassifier):
 
         if not self._is_multi_label:
             return super().objective
-        return MultiLabelLoss(self.classes or [], self._weight_of_each_class(), self._weighting[1])
+        weights, smoothing = self._weight_of_each_class(), self._setting("label_smoothing")
+        return MultiLabelLoss(self.classes or [], weights, smoothing)
 
     def _balanced_weights(self) -> list[float]:
         if not self._is_multi_label:
@@ -108,10 +107,9 @@ class Classify(RowClassifier):
     def restore(self, assets: dict[str, Any]) -> None:
         super().restore(assets)
         trained_as = "classes" if assets["classes"] else "regression"
-        trained_as = "multi_label" if "thresholds" in assets else trained_as
-        if self.kind not in ("auto", trained_as) or self._is_multi_label != (
-            "thresholds" in assets
-        ):
+        if was_multi_label := "thresholds" in assets:
+            trained_as = "multi_label"
+        if self.kind not in ("auto", trained_as) or self._is_multi_label != was_multi_label:
             raise ConfigError(
                 f"The run was trained with task.kind={trained_as}. Leave it as it was."
             )

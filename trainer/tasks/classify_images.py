@@ -9,11 +9,10 @@ from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 from trainer.config.roles import Role
-from trainer.data.rows import Column, Row
+from trainer.data.rows import Column, Row, with_answer
 from trainer.errors import ConfigError
 from trainer.task import Sampling
 from trainer.tasks.labelling import RowClassifier
-from trainer.tasks.pretrained import with_answer
 from trainer.utils.console import progress
 from trainer.utils.validation import Rule
 

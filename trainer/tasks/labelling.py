@@ -99,7 +99,6 @@ class RowClassifier(LabellingTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._weighting = self._setting("class_weights"), self._setting("label_smoothing")
         self._gives_all_scores = False
         self._largest_class: tuple[str, float] | None = None  # Its share of the validation rows.
 
@@ -107,25 +106,23 @@ class RowClassifier(LabellingTask):
     def objective(self) -> ClassifierLoss:
         from trainer.tasks.hf.classifier import ClassifierLoss
 
-        if not self.classes and any(self._weighting):
+        smoothing = self._setting("label_smoothing")
+        if not self.classes and (smoothing or self._setting("class_weights")):
             raise ConfigError(
                 "task.class_weights and task.label_smoothing have no effect on regression. Remove "
                 "them, or set task.kind=classes."
             )
-        return ClassifierLoss(self.classes, self._weight_of_each_class(), self._weighting[1])
+        return ClassifierLoss(self.classes, self._weight_of_each_class(), smoothing)
 
     def _weight_of_each_class(self) -> list[float] | None:
-        given, classes = self._weighting[0], self.classes or []
+        given, classes = self._setting("class_weights"), self.classes or []
         if not given:
             return None
         if "class_weights" in self._restored:
             return self._restored["class_weights"]
         if given == "balanced":
             return self._balanced_weights()
-        by_name = {
-            str(name).lower() if isinstance(name, bool) else str(name): w
-            for name, w in given.items()
-        }
+        by_name = {_as_label(name): weight for name, weight in given.items()}
         for name in (name for name in by_name if name not in classes):
             raise ConfigError(
                 f"task.class_weights names {quoted(name)}, which is no class."
@@ -142,11 +139,10 @@ class RowClassifier(LabellingTask):
         return self.objective.evaluate(model, batch)
 
     def describe(self) -> dict[str, str]:
-        weights = self.objective.class_weights
-        span = (
-            {"class weights": f"from {min(weights):.3g} to {max(weights):.3g}"} if weights else {}
-        )
-        return super().describe() | span
+        facts = super().describe()
+        if weights := self.objective.class_weights:
+            facts["class weights"] = f"from {min(weights):.3g} to {max(weights):.3g}"
+        return facts
 
     def assets(self) -> dict[str, Any]:
         weights = self.objective.class_weights
@@ -155,10 +151,8 @@ class RowClassifier(LabellingTask):
     def _see_validation(self, outputs: Mapping[str, Tensor]) -> None:
         if self.classes and "true" in outputs and outputs["true"].ndim == 1:
             counts = outputs["true"].bincount()
-            self._largest_class = (
-                self.classes[counts.argmax()],
-                int(counts.max()) / int(counts.sum()),
-            )
+            share = int(counts.max()) / int(counts.sum())
+            self._largest_class = self.classes[counts.argmax()], share
 
     def _judge_best(self, metrics: Mapping[str, Any]) -> None:
         accuracy = metrics.get("val/accuracy")
@@ -175,3 +169,8 @@ class RowClassifier(LabellingTask):
         if not self.classes:
             raise ConfigError("--scores needs classes, and this run predicts a number.")
         self._gives_all_scores = True
+
+
+def _as_label(key: Any) -> str:
+    """YAML reads the keys 1 and true as a number and a truth value."""
+    return str(key).lower() if isinstance(key, bool) else str(key)

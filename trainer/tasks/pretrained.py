@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from trainer.config.roles import OlderRuns, Role
-from trainer.data.rows import Column, ColumnRequest, Row, RowSource, fold
+from trainer.data.rows import Column, ColumnRequest, Row, RowSource, with_answer
 from trainer.errors import CheckpointError, ConfigError
 from trainer.task import Sampling, Task
+from trainer.tasks.hf.columns import OptionalColumn, check_named_columns
+from trainer.tasks.older_subclasses import WithNewerSettings, refuse_moved_methods
 from trainer.utils.validation import Count, Fraction, Positive
 
 if TYPE_CHECKING:
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from trainer.checkpoint.format import Checkpoint
     from trainer.data.viewer import RowViewer
     from trainer.task import LossOutput
-    from trainer.tasks.hf.columns import OptionalColumn
     from trainer.tasks.hf.dataset import Splits
     from trainer.tasks.hf.loss import Loss
     from trainer.tasks.hf.preprocessor import Preprocessor
@@ -37,17 +38,7 @@ AnySplits = TypeVar("AnySplits", bound="Splits")
 
 SHORTEST_MAX_LENGTH = 4
 DEFAULT_VAL_FRACTION = 0.1
-# These were private methods of the shipped tasks, and are now those of their parts.
-MOVED_METHODS = (
-    *("columns_to_read", "example", "tokenise", "tokenise_all", "survey", "check_model"),
-    *("configure", "finish_model", "head_modules", "thin_loss", "own_loss", "prompts", "stop_ids"),
-)
 METHODS_THAT_GET_WEIGHTS = ("build_model", "adapt_model", "inherit")
-# Each has the value that, like None, asks for nothing.
-NEWER_SETTINGS: dict[str, Any] = {
-    **{"test": None, "mix": {}, "config": {}, "from_scratch": False, "base_dtype": "fp32"},
-    **{"class_weights": {}, "label_smoothing": 0.0, "label_separator": None},
-}
 # Checkpoints record this. Those that do not have version 1, which is frozen in hf/released.py.
 TOKENISATION_VERSION = 2
 # Neither a resume nor a command after training may change a setting with these roles.
@@ -55,7 +46,7 @@ FIXED_MODEL = Role.FIXED | Role.DEFINES_MODEL
 
 
 @dataclass(eq=False)
-class PretrainedTask(Task):
+class PretrainedTask(WithNewerSettings, Task):
     """Gives a task the readers of files, LoRA, `show`, `predict`, `export` and a fine-tuning rate.
 
     A subclass sets `model_kind` and the columns, and writes `tokenize`. It may write `loss`,
@@ -90,32 +81,12 @@ class PretrainedTask(Task):
     gradient_checkpointing: Annotated[bool, Role.TRAINING_ONLY] = False
     seed: int = 0
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """A subclass that is older than a setting may use its name for something of its own.
-
-        So the constructor's value is kept apart, and replaces nothing if it is the default.
-        """
-        if name in NEWER_SETTINGS and "model_source" not in vars(self):
-            vars(self).setdefault("_newer_settings", {})[name] = value
-            idle = NEWER_SETTINGS[name]
-            is_default = value is None or (type(value) is type(idle) and value == idle)
-            if is_default and (name in vars(self) or getattr(type(self), name, None)):
-                return
-        super().__setattr__(name, value)
-
-    def _setting(self, name: str) -> Any:
-        return vars(self)["_newer_settings"][name]
-
     def __post_init__(self) -> None:
         from trainer.tasks.hf.lora import Lora
         from trainer.tasks.hf.mixture import MixedSplits
         from trainer.tasks.hf.model import ModelLoader
 
-        if moved := [name for name in MOVED_METHODS if callable(getattr(type(self), name, None))]:
-            raise ConfigError(
-                f"{type(self).__name__}.{moved[0]} would never be called. Override the task's "
-                "preprocessor, objective, adapt_config or adapt_model instead."
-            )
+        refuse_moved_methods(type(self))
         if not self.model.strip():
             raise ConfigError("task.model is empty. Give a Hugging Face name or a folder.")
         if self.val is not None and self.val_fraction is not None:
@@ -146,8 +117,7 @@ class PretrainedTask(Task):
     def _read_mix(self) -> SourceTasks | None:
         from trainer.tasks.hf.sources import SourceTasks
 
-        is_ours = self.__dataclass_fields__["mix"] is PretrainedTask.__dataclass_fields__["mix"]
-        if is_ours and self._setting("mix") is not None:
+        if self._setting("mix") is not None:
             return SourceTasks(self)
         if self.train is None:
             raise ConfigError("The task needs data. Add task.train=FILE, or sources in task.mix.")
@@ -168,7 +138,7 @@ class PretrainedTask(Task):
 
     def _splits_of_files(self, kind: type[AnySplits]) -> AnySplits:
         named = [Column(*each[:2]) for each in self.preprocessor.optional_columns if each.is_named]
-        _check_columns([*self.preprocessor.columns, *named], self.columns)
+        check_named_columns([*self.preprocessor.columns, *named], self.columns)
         part = DEFAULT_VAL_FRACTION if self.val_fraction is None else self.val_fraction
         files = self.train or [], self.val
         return kind(self.preprocessor, self.columns, *files, part, self.seed, self._setting("test"))
@@ -412,29 +382,3 @@ class PretrainedTask(Task):
         for preprocessor in self.splits.preprocessors():
             preprocessor.prepare_export()
         self.model_loader.export(model, folder, adapter)
-
-
-def _check_columns(read: Sequence[Column], header: list[str] | None) -> None:
-    for number, (name, setting) in enumerate(read):
-        if not name.strip():
-            raise ConfigError(f"{setting} is empty. Give the name of a column.")
-        for earlier in read[:number]:
-            if earlier.name == name:
-                raise ConfigError(f"{earlier.setting} and {setting} both name the column {name!r}.")
-        if header is not None and fold(name) not in map(fold, header):
-            raise ConfigError(
-                f"{setting} is {name!r}, which is not among task.columns ({', '.join(header)}). "
-                f"Name every column of the file in order, and set {setting} to one of them. "
-                "For a file that has a header, set task.columns=null."
-            )
-
-
-def with_answer(row: Row, answer: dict[str, Any]) -> dict[str, Any]:
-    """The row's own cells, which are never overwritten, and then the prediction."""
-    cells = dict(row.cells)
-    for field, value in answer.items():
-        name, number = f"predicted_{field}", 1
-        while name in cells:
-            name = f"predicted_{field}_{(number := number + 1)}"
-        cells[name] = value
-    return cells

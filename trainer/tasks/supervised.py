@@ -37,13 +37,8 @@ class Supervised(Task):
     ) -> None:
         from torch import nn
 
-        for key, value in {
-            "model": model,
-            "train": train,
-            "loss": loss,
-            "val": val,
-            "test": test,
-        }.items():
+        parts = {"model": model, "train": train, "loss": loss, "val": val, "test": test}
+        for key, value in parts.items():
             if not callable(value) and not (key in ("val", "test") and value is None):
                 raise ConfigError(f"task.{key} must name what to build: task.{key}._target_=...")
         if val is not None and val_fraction is not None:

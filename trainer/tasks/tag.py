@@ -48,20 +48,22 @@ class Tag(LabellingTask):
         return self.objective.evaluate(model, batch)
 
     def describe(self) -> dict[str, str]:
+        return super().describe() | {"tags": self._describe_tags()}
+
+    def _describe_tags(self) -> str:
+        from trainer.tasks.hf.labelled_texts import warn_of_like_names
+
         classes = self.objective.classes
         if self.objective.is_prefixed:
             kinds = [name[2:] for name in classes if name.startswith("B")]
-            return super().describe() | {
-                "tags": f"entities of {counted(len(kinds), 'kind')}: {listed(kinds, 8)}"
-            }
+            warn_of_like_names(kinds)
+            return f"entities of {counted(len(kinds), 'kind')}: {listed(kinds, 8)}"
         if all(name.isdecimal() for name in classes):
             log.warning(
                 "The tags are numbers, so each word is scored on its own. To score entities, write "
                 "the tags by their names, such as B-PER and O."
             )
-        return super().describe() | {
-            "tags": f"{len(classes):,}, each of one word: {listed(classes, 8)}"
-        }
+        return f"{len(classes):,}, each of one word: {listed(classes, 8)}"
 
     def predict_rows(self, model: Any, rows: list[Row], sampling: Sampling) -> list[dict[str, Any]]:
         from trainer.tasks.tagging.tagger import find_entities

@@ -64,9 +64,8 @@ class ComparedRun:
             return RunScore(_finite(summary.best.get("value")), summary.best.get("step"), last)
         curve = self.curve(metric)
         # An evaluation before the first step cannot be the best.
-        if not (
-            finite := [(step, value) for step, value in curve if step and math.isfinite(value)]
-        ):
+        finite = [(step, value) for step, value in curve if step and math.isfinite(value)]
+        if not finite:
             return RunScore()
         step, best = (min if mode == "min" else max)(finite, key=lambda point: point[1])
         return RunScore(best, step, _finite(curve[-1][1]))

@@ -1,4 +1,4 @@
-"""Columns that only some rows have, and columns that hold something but are not read."""
+"""The columns that settings name: those that only some rows have, and those that go unread."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -43,6 +43,21 @@ def chat_column(key: str, name: str | None, taken: Sequence[str]) -> OptionalCol
     if name is not None:
         return OptionalColumn(name, f"task.{key}")
     return OptionalColumn(NO_COLUMN if key in map(fold, taken) else key, f"task.{key}", False)
+
+
+def check_named_columns(read: Sequence[Column], header: list[str] | None) -> None:
+    for number, (name, setting) in enumerate(read):
+        if not name.strip():
+            raise ConfigError(f"{setting} is empty. Give the name of a column.")
+        for earlier in read[:number]:
+            if earlier.name == name:
+                raise ConfigError(f"{earlier.setting} and {setting} both name the column {name!r}.")
+        if header is not None and fold(name) not in map(fold, header):
+            raise ConfigError(
+                f"{setting} is {name!r}, which is not among task.columns ({', '.join(header)}). "
+                f"Name every column of the file in order, and set {setting} to one of them. "
+                "For a file that has a header, set task.columns=null."
+            )
 
 
 class ColumnUse:

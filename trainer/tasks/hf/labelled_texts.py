@@ -96,27 +96,30 @@ class LabelledTexts(Preprocessor):
             return {"labels": f"regression ({how}), {span}"}
 
         counts = splits.class_counts()
-        _warn_of_doubtful_classes(classes, np.array(counts), targets[0] if header_given else None)
+        if header_given:
+            _warn_of_a_header(classes, counts, targets[0])
         return describe_classes(classes, counts) | {"labels": f"{len(classes):,} classes ({how})"}
 
 
 def describe_classes(classes: list[str], counts: list[int]) -> dict[str, str]:
-    total, by_size = (
-        sum(counts),
-        sorted(zip(classes, counts, strict=True), key=lambda each: -each[1]),
-    )
+    warn_of_like_names(classes)
+    total = sum(counts)
+    by_size = sorted(zip(classes, counts, strict=True), key=lambda each: -each[1])
     shares = [f"{quoted(name)} {count:,} ({count / total:.1%})" for name, count in by_size]
     if len(shares) > CLASSES_LISTED:
         shares[CLASSES_LISTED // 2 : -CLASSES_LISTED // 2] = ["..."]
     return {"labels": f"{len(classes):,} classes", "class balance": ", ".join(shares)}
 
 
-def _warn_of_doubtful_classes(names: list[str], counts: np.ndarray, first: int | None) -> None:
+def warn_of_like_names(names: list[str]) -> None:
     first_spelling: dict[str, str] = {}
     for name in names:
         if (other := first_spelling.setdefault(fold(name), name)) != name:
             log.warning("The labels %s and %s count as two classes.", quoted(other), quoted(name))
-    if first is not None and np.flatnonzero(counts == 1).tolist() == [first]:
+
+
+def _warn_of_a_header(names: list[str], counts: list[int], first: int) -> None:
+    if [number for number, count in enumerate(counts) if count == 1] == [first]:
         log.warning(
             "Only the first row has the label %s. If that row is a header, remove task.columns "
             "and use the file's own names.",

@@ -16,7 +16,7 @@ from trainer.data.rows import SPREADSHEET_ERRORS, Column, Row
 from trainer.errors import DataError, did_you_mean
 from trainer.tasks.class_report import ClassReport
 from trainer.tasks.hf.classifier import ClassifierLoss, as_score
-from trainer.tasks.hf.labelled_texts import LabelledTexts
+from trainer.tasks.hf.labelled_texts import LabelledTexts, warn_of_like_names
 from trainer.tasks.hf.labels import MAX_CLASSES, MAX_LABEL_CHARACTERS, in_class_order, label_key
 from trainer.tasks.hf.loss import Batch
 from trainer.tasks.hf.preprocessor import ShownSequence, TrainingFacts
@@ -128,6 +128,7 @@ class MultiLabelTexts(LabelledTexts):
 
     def describe(self, splits: Any, header_given: bool) -> dict[str, str]:
         facts = splits.training_facts()
+        warn_of_like_names(facts["classes"])
         shares = sorted(zip(facts["shares"], facts["classes"], strict=True))
         ends = [f"{quoted(name)} on {share:.1%}" for share, name in (shares[0], shares[-1])]
         per_row = sum(facts["shares"])
@@ -188,11 +189,8 @@ class MultiLabelLoss(ClassifierLoss):
     def answers(self, logits: Tensor, all_scores: bool) -> list[dict[str, Any]]:
         answers = []
         for chances in logits.sigmoid().numpy():
-            chosen = [
-                n
-                for n in np.argsort(-chances, kind="stable")
-                if chances[n] > np.float64(self.thresholds[n])
-            ]
+            order = np.argsort(-chances, kind="stable")
+            chosen = order[(chances > np.array(self.thresholds))[order]]
             answer: dict[str, Any] = {"labels": [self.names[number] for number in chosen]}
             if all_scores:
                 answer["scores"] = dict(zip(self.names, map(as_score, chances), strict=True))

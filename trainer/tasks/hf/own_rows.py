@@ -131,10 +131,8 @@ class OwnRows(Preprocessor):
     def sequences_to_show(self, row: TokenRow) -> list[ShownSequence]:
         values, shown = _values(row), []
         for key in (key for key in row if key.endswith(IDS)):
-            labels, role = (
-                values.get(key.removesuffix(IDS) + "labels"),
-                key[: -len(IDS) - 1] or None,
-            )
+            prefix = key.removesuffix(IDS)
+            labels, role = values.get(f"{prefix}labels"), prefix.rstrip("_") or None
             if isinstance(labels, list) and len(labels) == len(row[key]):
                 trained = [label != IGNORED for label in labels]
                 shown.append(ShownSequence(row[key], trained, role=role))

@@ -93,19 +93,16 @@ class Images:
 
     def __getitem__(self, index: int) -> TokenRow:
         path = Path(self.paths[index])
-        return self.pixels.of_file(path, str(path), self.trains) | {
-            "labels": int(self.targets[index])
-        }
+        row = self.pixels.of_file(path, str(path), self.trains)
+        return row | {"labels": int(self.targets[index])}
 
 
 class ImageViewer(RowViewer):
     def show(self, index: int) -> ShownRow:
         images = self.dataset
         shape = " x ".join(map(str, images[index]["pixel_values"].shape))
-        text, label = (
-            f"{images.paths[index]} as {shape}",
-            images.facts["classes"][images.targets[index]],
-        )
+        text = f"{images.paths[index]} as {shape}"
+        label = images.facts["classes"][images.targets[index]]
         return ShownRow(images.place(index), [(text, False)], label=label)
 
 
@@ -128,11 +125,10 @@ class ImageSplits(Splits):
         rows = list(image_rows(files, key, pixels.columns, self.header))
         labels = LabelColumn(rows, pixels.columns[-1].name)
         is_training = split == "train"
-        classes = (
-            labels.class_names(pixels.source.classes)
-            if is_training
-            else self.training_facts()["classes"]
-        )
+        if is_training:
+            classes = labels.class_names(pixels.source.classes)
+        else:
+            classes = self.training_facts()["classes"]
         targets, checksums = labels.as_classes(classes), _checked(rows, key)
         facts = {"classes": classes, "source": [digest(checksums)]}
         if not is_training and (train := self._rows.get("train")):
@@ -197,9 +193,8 @@ def _refuse(faults: list[str], count: int, key: str) -> None:
 
 def _warn_of_shared(train: Images, rows: list[Row], checksums: list[str], key: str) -> None:
     trained = set(train.checksums)
-    if shared := [
-        _place_of(row) for row, own in zip(rows, checksums, strict=True) if own in trained
-    ]:
+    pairs = zip(rows, checksums, strict=True)
+    if shared := [_place_of(row) for row, own in pairs if own in trained]:
         log.warning(
             "%s has %s that task.train has too: %s",
             key,

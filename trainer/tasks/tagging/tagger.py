@@ -52,9 +52,8 @@ class TagLoss(Loss):
 
     def report(self, outputs: Mapping[str, Tensor]) -> ClassReport:
         right, predicted, true = Counter[str](), Counter[str](), Counter[str]()
-        for tags in zip(
-            *(self._sentences(outputs, key) for key in ("predicted", "true")), strict=True
-        ):
+        sides = self._sentences(outputs, "predicted"), self._sentences(outputs, "true")
+        for tags in zip(*sides, strict=True):
             found, wanted = (set(entities_in(each, self.is_prefixed)) for each in tags)
             for counts, entities in ((right, found & wanted), (predicted, found), (true, wanted)):
                 counts.update(entity.kind for entity in entities)
@@ -115,9 +114,8 @@ def find_entities(
 def _text_and_pieces(preprocessor: TaggedSentences, row: Row) -> tuple[str, Pieces]:
     if list_in(row.values[0]) is not None:
         words = preprocessor.items(row, 0)
-        return " ".join(words), preprocessor.pieces_of_words([words])[0] if words else Pieces(
-            [], [], []
-        )
+        pieces = preprocessor.pieces_of_words([words])[0] if words else Pieces([], [], [])
+        return " ".join(words), pieces
     text = preprocessor.text_at(row, 0)
     if isinstance(row.values[0], str):  # Composing its accents would shift the offsets.
         text = row.values[0]
