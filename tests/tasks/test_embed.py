@@ -16,6 +16,7 @@ from tests.release.answers import printed
 from tests.tiny_models import questions, tiny_model, write_jsonl
 from tests.toys import assert_same_weights
 from trainer.checkpoint import load_weights
+from trainer.cli import execute
 from trainer.tasks.embedding.contrastive import in_batch_loss, retrieval_metrics
 from trainer.tasks.embedding.pooling import Pooling
 from trainer.tasks.hf.source import ModelSource
@@ -170,3 +171,13 @@ def test_offline_a_pooling_that_was_never_fetched_is_not_taken_for_the_mean(tmp_
     (folder / ".no_exist" / commit).mkdir(parents=True)
     (folder / ".no_exist" / commit / "modules.json").touch()
     assert Pooling.of_model(ModelSource("some/model", commit)) == Pooling()
+
+
+def test_a_step_of_one_row_gets_a_warning_and_a_large_one_smaller_passes(tmp_path, capsys):
+    rows = [{"query": "one", "positive": f"{n} " + "film " * 50} for n in range(700)]
+    common = words(tiny_model(tmp_path / "bert"), tmp_path, rows)
+    for size, tokens in ((1, "8,192"), (700, "4,096")):
+        assert execute(["plan", *common, f"train.batch_size={size}"]) == 0
+        said = " ".join("".join(capsys.readouterr()).split())
+        assert ("a step has only one" in said) == (size == 1)
+        assert f"up to {tokens} tokens" in said

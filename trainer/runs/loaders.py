@@ -51,7 +51,7 @@ def make_loader(task: Task, split: str, config: Config, world: World) -> BatchLo
     else:
         splitter = _splitter(config.accum, lengths, world, split)
     if isinstance(task, JointTask) and split == "train":
-        splitter = _with_fewest_passes(splitter, config.accum, world)
+        splitter = _with_fewest_passes(splitter, config, world)
     pinned = world.device.type == "cuda"
     workers = config.train.workers
     gpus = len(gpus_for(config.parallel, world.device)) if split == "train" else 1
@@ -126,10 +126,15 @@ def _refuse_splitting(config: Config, world: World) -> None:
         )
 
 
-def _with_fewest_passes(splitter: Splitter, accum: Accum, world: World) -> Splitter:
+def _with_fewest_passes(splitter: Splitter, config: Config, world: World) -> Splitter:
     """Every micro-batch of a joint loss but the first is computed twice, so cuts are dear."""
     if splitter.lengths is None:
         return splitter
-    usual = max(JOINT_TOKENS_PER_PASS[world.device.type], int(splitter.lengths.max()))
+    accum, usual = config.accum, JOINT_TOKENS_PER_PASS[world.device.type]
+    tokens_of_rank = config.train.batch_size * float(splitter.lengths.mean()) / world.size
+    if tokens_of_rank > 4 * usual:
+        # Nearly all is then computed twice anyway, so memory comes first.
+        usual //= 2
+    usual = max(usual, int(splitter.lengths.max()))
     cost = usual if accum.pass_cost is None else accum.pass_cost
     return replace(splitter, max_tokens=accum.max_tokens or usual, pass_cost=cost)

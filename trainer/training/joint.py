@@ -19,9 +19,13 @@ from trainer.data.microbatches import Rows
 from trainer.errors import ConfigError
 from trainer.parallel.engine import Engine
 from trainer.task import JointTask, loss_alone, loss_and_metrics
+from trainer.utils.memory import trim_heap
 from trainer.utils.seeding import seed_everything
 
 Encodings = dict[str, Tensor]
+
+# What a step keeps of each pass leaves holes in the heap, which add up over many passes.
+PASSES_BETWEEN_TRIMS = 8
 
 
 class JointStep:
@@ -64,6 +68,8 @@ class JointStep:
 
     def _encode(self, number: int) -> Encodings:
         micro_batch = self._micro_batches[number]
+        if (number + 1) % PASSES_BETWEEN_TRIMS == 0 and self._engine.world.device.type == "cpu":
+            trim_heap()
         return checked(self._engine.encode_rows(micro_batch.batch), len(micro_batch.rows))
 
     def _differentiate(self, own: list[Encodings]) -> None:
