@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
+    from trainer.task import Task
     from trainer.training.progress import Progress
 
 
@@ -23,15 +24,27 @@ class Run:
     total_steps: int
     folder: Path
     is_main: bool
+    task: Task
     _progress: Progress
+    _rows: Callable[[], list[int]]
+    _write_text: Callable[[str, str], None]
 
     @property
     def step(self) -> int:
         return self._progress.step
 
+    @property
+    def rows(self) -> list[int]:
+        """In `on_step`, the numbers of the step's rows on all ranks. Otherwise it is empty."""
+        return self._rows()
+
     def log(self, values: Mapping[str, float]) -> None:
         """Adds values to the next training record, or in `on_evaluate` to that evaluation's."""
         self._progress.log(values)
+
+    def log_text(self, name: str, text: str) -> None:
+        """Logs plain text at this step, as a sample is logged. Only rank 0's text is kept."""
+        self._write_text(name, text)
 
     def stop(self) -> None:
         """Ends the run after this step, as early stopping does."""

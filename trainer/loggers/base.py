@@ -28,8 +28,8 @@ class Start:
     in_step: bool
 
 
-class Logger:
-    """Loggers run on rank 0 only."""
+class Sink:
+    """Takes what the loop reports, on rank 0. The loop waits for it, so it uses no network."""
 
     @staticmethod
     def check() -> None:

@@ -5,12 +5,12 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from trainer.errors import TrainingFailed
-from trainer.loggers.base import Logger, Record, StepFigures
+from trainer.loggers.base import Record, Sink, StepFigures
 from trainer.utils.files import writing_to
 from trainer.utils.formatting import json_safe
 
@@ -20,13 +20,15 @@ STEPS = "steps.jsonl"
 SECONDS_BETWEEN_WRITES = 0.1  # Quicker steps are written several at a time.
 
 
-class History(Logger):
+class History(Sink):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file = (folder / HISTORY).open("ab")
         self._steps_file = (folder / STEPS).open("ab")
         self._unwritten: list[StepFigures] = []
         self._next_write = 0.0
+        self._evaluated_step: int | None = None
+        self._texts_file: BinaryIO | None = None  # Most runs have no texts, and so no such file.
 
     def step(self, figures: StepFigures) -> None:
         self._unwritten.append(figures)
@@ -35,25 +37,31 @@ class History(Logger):
             self._write_steps()
 
     def record(self, record: Record) -> None:
+        if _is_of_evaluation(record):
+            self._evaluated_step = record["step"]
         with writing_to(self._folder):
             self._file.write(json.dumps(json_safe(record)).encode() + b"\n")
             self._file.flush()
 
     def log_text(self, step: int, name: str, text: str) -> None:
-        with writing_to(self._folder), (self._folder / TEXTS).open("ab") as file:
-            file.write(json.dumps({"step": step, "name": name, "text": text}).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        line = {"step": step, "name": name, "text": text}
+        if step != self._evaluated_step:
+            line["evaluation"] = False  # A resume that repeats the step's evaluation keeps it.
+        with writing_to(self._folder):
+            self._texts_file = self._texts_file or (self._folder / TEXTS).open("ab")
+            self._texts_file.write(json.dumps(line).encode() + b"\n")
+            self._texts_file.flush()
 
     def flush(self) -> None:
         self._write_steps()
         with writing_to(self._folder):
-            os.fsync(self._file.fileno())
-            os.fsync(self._steps_file.fileno())
+            for file in filter(None, (self._file, self._steps_file, self._texts_file)):
+                os.fsync(file.fileno())
 
     def close(self, status: str) -> None:
         # If the disk is full, `record` has reported it.
-        with suppress(OSError, TrainingFailed), self._file, self._steps_file:
+        texts_file = self._texts_file or nullcontext()
+        with suppress(OSError, TrainingFailed), self._file, self._steps_file, texts_file:
             self._write_steps()
 
     def _write_steps(self) -> None:
@@ -85,8 +93,7 @@ def rewind_history(path: Path, step: int, evaluated: bool) -> bool:
         size = end = file.seek(0, os.SEEK_END)
         for line in _lines_backwards(file, size):
             record = _parse_record(line) if line.endswith(b"\n") else None
-            is_evaluation = record is not None and "val/loss" in record
-            if record and (record["step"], is_evaluation) <= (step, evaluated):
+            if record and (record["step"], _is_of_evaluation(record)) <= (step, evaluated):
                 break
             end -= len(line)
         if end < size:
@@ -95,9 +102,10 @@ def rewind_history(path: Path, step: int, evaluated: bool) -> bool:
     return False
 
 
-def rewind_texts(path: Path, step: int, evaluated: bool) -> bool:
-    """As `rewind_history`. A step's texts are written again if its evaluation is still to come."""
-    return rewind_history(path, step if evaluated else step - 1, evaluated=True)
+def _is_of_evaluation(line: Record) -> bool:
+    if isinstance(line.get("text"), str):
+        return bool(line.get("evaluation", True))
+    return "val/loss" in line
 
 
 def _parse_record(line: bytes) -> Record | None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from trainer.config.roles import Role
 from trainer.config.schema import flatten, has_role
 from trainer.errors import ConfigError
-from trainer.loggers.base import Logger, Record, Start
+from trainer.loggers.base import Record, Sink, Start
 from trainer.utils.console import log
 from trainer.utils.ownership import Ownership
 
@@ -28,7 +28,7 @@ START_UPLOADER = (
 )
 
 
-class MLflow(Logger):
+class MLflow(Sink):
     @staticmethod
     def check() -> None:
         uri = os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:"

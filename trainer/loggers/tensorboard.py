@@ -14,12 +14,12 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainer.config.schema import flatten
-from trainer.loggers.base import Logger, Record, Start
+from trainer.loggers.base import Record, Sink, Start
 from trainer.loggers.history import HISTORY, TEXTS, read_history
 from trainer.utils.files import writing_to
 
 
-class TensorBoard(Logger):
+class TensorBoard(Sink):
     """Writes one event per record, which costs a fraction of SummaryWriter's one per value."""
 
     def __init__(self, start: Start) -> None:

@@ -7,14 +7,14 @@ import time
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.table import Column
 
-from trainer.loggers.base import Logger, Record, StepFigures
+from trainer.loggers.base import Record, Sink, StepFigures
 from trainer.utils.console import SECONDS_BETWEEN_PLAIN_LINES, console, live_bar, log
 from trainer.utils.formatting import duration, named_values
 
 SECONDS_BETWEEN_REDRAWS = 0.2
 
 
-class Terminal(Logger):
+class Terminal(Sink):
     def __init__(self, step: int, total_steps: int, last_step: int) -> None:
         """`last_step` is where this process will stop, at the latest."""
         self._total_steps, self._last_step = total_steps, last_step

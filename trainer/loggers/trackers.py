@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from trainer.loggers.base import Logger, Start
+from trainer.loggers.base import Sink, Start
 from trainer.utils.instantiate import import_object
 
 TRACKERS = {
@@ -11,7 +11,7 @@ TRACKERS = {
 }
 
 
-def find_trackers(names: list[str]) -> list[Callable[[Start], Logger]]:
+def find_trackers(names: list[str]) -> list[Callable[[Start], Sink]]:
     trackers = [import_object(TRACKERS[name]) for name in dict.fromkeys(names)]
     for tracker in trackers:
         tracker.check()

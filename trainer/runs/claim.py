@@ -16,7 +16,7 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.config.changes import Changes
 from trainer.config.schema import Config
 from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint
-from trainer.loggers.history import STEPS, TEXTS, rewind_history, rewind_texts
+from trainer.loggers.history import STEPS, TEXTS, rewind_history
 from trainer.mirror.contents import steps_kept_with
 from trainer.runs.folder import RunFolder, Summary, new_run_path
 from trainer.runs.request import RunRequest, config_in
@@ -109,7 +109,7 @@ class ClaimedFolder:
             CheckpointStore(folder.checkpoints).tidy(self.damaged)
         evaluated = progress.evaluated_step == progress.step
         rewound = rewind_history(folder.history, progress.step, evaluated)
-        rewound |= rewind_texts(folder.path / TEXTS, progress.step, evaluated)
+        rewound |= rewind_history(folder.path / TEXTS, progress.step, evaluated)
         rewound |= self.restored.step is not None  # The trackers' files are from before that.
         rewind_history(folder.path / STEPS, progress.step, evaluated=True)
         return earlier is not None and earlier.ended_in_order and not rewound

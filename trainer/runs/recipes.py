@@ -9,7 +9,7 @@ from trainer.callback import Callback
 from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import NAMED_GROUPS, Config
 from trainer.errors import ConfigError
-from trainer.loggers.base import Logger, Start
+from trainer.loggers.base import Sink, Start
 from trainer.loggers.trackers import find_trackers
 from trainer.optim.build import OptimizerRecipe
 from trainer.registry import TASKS
@@ -34,7 +34,7 @@ class Recipes:
     optimizer: OptimizerRecipe
     scheduler: SchedulerRecipe
     callbacks: dict[str, Callback]
-    trackers: list[Callable[[Start], Logger]]
+    trackers: list[Callable[[Start], Sink]]
 
     @classmethod
     def read(cls, config: Config, task: Task | None = None) -> "Recipes":

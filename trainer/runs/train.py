@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from trainer.config.schema import seconds_in
 from trainer.config.yaml_files import as_yaml
 from trainer.errors import ConfigError, TrainerError, TrainingFailed, in_words
-from trainer.loggers.base import Logger, Start
+from trainer.loggers.base import Sink, Start
 from trainer.loggers.history import History
 from trainer.loggers.terminal import Terminal
 from trainer.parallel.hangs.watchdog import Watchdog, watching
@@ -126,7 +126,7 @@ def _run_loop(
     saver.seconds_to_upload = mirroring.seconds_needed
     saver.store.keeps_first = training.task._reference_scores() is not None
     write_summary = _summary_writer(training, folder)
-    loggers: list[Logger] = []
+    sinks: list[Sink] = []
 
     @long_job("opening the run's folder")
     def open_folder() -> None:
@@ -141,12 +141,12 @@ def _run_loop(
         with writing_to(folder.path):
             trackers = [tracker(start) for tracker in recipes.trackers]
             terminal = Terminal(step, total, min(total, config.train.stop_after or total))
-            loggers.extend([History(folder.path), *trackers, terminal])
+            sinks.extend([History(folder.path), *trackers, terminal])
         mirroring.start()
 
     with stop_signals_handled_by(stop_requests.on_signal):
         world.on_main(open_folder)
-        loop = Loop(training, folder.path, saver, loggers, stop_requests, write_summary)
+        loop = Loop(training, folder.path, saver, sinks, stop_requests, write_summary)
         status = "failed"
         try:
             with watchdog.following(
@@ -163,8 +163,8 @@ def _run_loop(
             raise
         finally:
             with long_job("closing the trackers"):
-                for logger in loggers:
-                    logger.close(status)
+                for sink in sinks:
+                    sink.close(status)
         return RunResult(summary, loop.signal if status == "stopped" else 0)
 
 

@@ -3,13 +3,13 @@
 import math
 import shlex
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from trainer.callback import Run
 from trainer.errors import FolderLost, TrainerError, TrainingFailed
-from trainer.loggers.base import Logger
+from trainer.loggers.base import Sink
 from trainer.training.evaluation import Monitor
 from trainer.training.out_of_memory import RanOutOfMemory, Shortage, attempt
 from trainer.training.records import Recorder
@@ -31,7 +31,7 @@ class Loop:
         training: Training,
         folder: Path,
         saver: Saver,
-        loggers: Sequence[Logger],
+        sinks: Sequence[Sink],
         stop_requests: StopRequests,
         write_summary: Callable[[], object],
     ) -> None:
@@ -39,11 +39,19 @@ class Loop:
         self.world, self.total_steps, self.folder = training.world, training.total_steps, folder
         self.saver, self.stop_requests, self.write_summary = saver, stop_requests, write_summary
         self.recorder = Recorder(
-            loggers, self.progress, training.engine, training.precision, training.sampler
+            sinks, self.progress, training.engine, training.precision, training.sampler
         )
-        model, optimizer, is_main = training.model, training.optimizer, self.world.is_main
+        self._rows_of_step: Iterable[int] = ()
         self._callback_view = Run(
-            model, optimizer, self.total_steps, folder, is_main, self.progress
+            model=training.model,
+            optimizer=training.optimizer,
+            total_steps=self.total_steps,
+            folder=folder,
+            is_main=self.world.is_main,
+            task=training.task,
+            _progress=self.progress,
+            _rows=lambda: list(map(int, self._rows_of_step)),
+            _write_text=self.recorder.write_text,
         )
         self.signal = 0
         self.stopped_for_lost_folder = False
@@ -96,7 +104,9 @@ class Loop:
             progress.skipped_in_a_row = 0
         elif progress.step in self.training.loader.passed_over:
             log.info("Step %d was passed over, as train.skip_steps asks.", progress.step)
+        self._rows_of_step = batch.all_rows
         self._call_back("on_step", result.loss)
+        self._rows_of_step = ()  # After a resume, the other hooks could not be given them.
         beat("logging")
         seconds = time.perf_counter() - started
         self.recorder.add_step(batch, result, seconds, self.training.stepper.seconds_loading)

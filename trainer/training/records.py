@@ -1,4 +1,4 @@
-"""Turns steps and evaluations into the records that loggers get."""
+"""Turns steps and evaluations into records, and hands them to the sinks."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from trainer.data.loader import RankBatch
 from trainer.data.sampler import Sampler
 from trainer.data.stream_loader import StreamSampler
-from trainer.loggers.base import Logger, Record, StepFigures
+from trainer.errors import ConfigError
+from trainer.loggers.base import Record, Sink, StepFigures
 from trainer.parallel.device import peak_memory
 from trainer.parallel.engine import Engine
 from trainer.training.loss_metrics import add_sums
@@ -17,20 +18,21 @@ from trainer.training.progress import Progress, RecordWindow, loggable
 from trainer.training.step import StepResult
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recorder:
-    loggers: Sequence[Logger]
+    sinks: Sequence[Sink]
     progress: Progress
     engine: Engine
     precision: Precision
     sampler: Sampler
+    _held_texts: list[tuple[str, str]] | None = None  # They wait for their evaluation's record.
 
     def report_step(self, result: StepResult, lr: float) -> None:
         """It comes before anything that could fail the run for this step."""
         loss, norm = (result.loss, result.grad_norm) if result.weight else (None, None)
         figures = StepFigures(self.progress.step, loss, norm, lr, result.updates)
-        for logger in self.loggers:
-            logger.step(figures)
+        for sink in self.sinks:
+            sink.step(figures)
 
     def add_step(
         self, batch: RankBatch, result: StepResult, seconds: float, seconds_loading: float
@@ -89,19 +91,33 @@ class Recorder:
         """Writes an evaluation's record, with whatever callbacks log inside the block."""
         window = self.progress.window
         for_training, window.logged = window.logged, {}
+        self._held_texts = []
         try:
             yield
         finally:
             logged, window.logged = window.logged, for_training
             self._write({**metrics, **self._cap_of("val"), **logged})
+            texts, self._held_texts = self._held_texts, None
+            for name, text in texts:
+                self.write_text(name, text)
 
     def write_text(self, name: str, text: str) -> None:
-        for logger in self.loggers:
-            logger.log_text(self.progress.step, name, text)
+        if not (isinstance(name, str) and isinstance(text, str)):
+            kinds = f"{type(name).__name__} and {type(text).__name__}"
+            raise ConfigError(f"run.log_text takes a name and a text, both str, not {kinds}.")
+        if name in ("", "step", "train/loss", "val/loss"):
+            raise ConfigError(f"run.log_text cannot use the name {name!r}. Choose another.")
+        if self._held_texts is not None:
+            self._held_texts.append((name, text))
+            return
+        # The trackers take only UTF-8, in which half of a surrogate pair cannot be written.
+        name, text = (each.encode(errors="backslashreplace").decode() for each in (name, text))
+        for sink in self.sinks:
+            sink.log_text(self.progress.step, name, text)
 
     def flush(self) -> None:
-        for logger in self.loggers:
-            logger.flush()
+        for sink in self.sinks:
+            sink.flush()
 
     def _diagnostics(self) -> dict[str, float]:
         progress, window, world = self.progress, self.progress.window, self.engine.world
@@ -124,5 +140,5 @@ class Recorder:
 
     def _write(self, values: Record) -> None:
         self.progress.metrics |= values
-        for logger in self.loggers:
-            logger.record({"step": self.progress.step, **values})
+        for sink in self.sinks:
+            sink.record({"step": self.progress.step, **values})

@@ -14,7 +14,7 @@ from trainer.config.schema import Config
 from trainer.data.loader import RankBatch
 from trainer.data.microbatches import Cap
 from trainer.errors import DataError, TrainerError
-from trainer.loggers.base import Logger, Record, StepFigures
+from trainer.loggers.base import Record, Sink, StepFigures
 from trainer.parallel.hangs.watchdog import watching
 from trainer.parallel.world import World, join
 from trainer.runs.build import VALIDATION_DATA, build, calibrate
@@ -50,7 +50,7 @@ class Leg:
 
 
 @dataclass
-class LegResult(Logger):
+class LegResult(Sink):
     steps: dict[int, StepFigures] = field(default_factory=dict)
     records: dict[int, Record] = field(default_factory=dict)
     inspection: Inspection | None = None
@@ -127,8 +127,8 @@ class _ReplayLoop(Loop):
         self.result.device = training.world.device.type
         checkpoints, settings = leg.scratch / "checkpoints", training.config.checkpoint
         saver = Saver(checkpoints, settings, training.world, training.state_dict, ownership=None)
-        loggers = [self.result]
-        super().__init__(training, leg.scratch, saver, loggers, StopRequests(None), lambda: None)
+        sinks = [self.result]
+        super().__init__(training, leg.scratch, saver, sinks, StopRequests(None), lambda: None)
         training.stepper.before_step = self._inspect
 
     def _step(self, steps: Steps) -> None:
