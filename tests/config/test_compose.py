@@ -233,3 +233,18 @@ def test_repeating_a_command_over_its_saved_config_changes_nothing(in_tmp, words
     again = RunRequest.read(words)
     assert (first.origin, again.origin.name) == (None, "run")
     assert again.config == first.config
+
+
+@pytest.mark.parametrize("key", ["tags", "notes", "imports"])
+@pytest.mark.parametrize(
+    ("word", "path"), [("=[no_module]", ".0"), ("=no_module", ""), (".a.b=no_module", ".a.b")]
+)
+def test_a_newer_key_that_another_refers_to_stays_the_users(key, word, path):
+    words = [key + word, f"task.train=${{{key}{path}}}"]
+    first = compose(words)
+    assert first == compose(["task.train=no_module"]) == compose(words, saved=first.saved())
+
+
+def test_tags_stay_labels_beside_a_tasks_own_tags_and_notes_that_quote_them():
+    config = compose(["tags=[a]", "notes=on ${tags.0}", "task.tags=b", "task.train=${.tags}"])
+    assert (config.tags, config.notes, config.task["train"]) == (["a"], "on a", "b")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.hydra_adapter import PLUGIN_GROUPS, ConfigFiles, Layer
-from trainer.config.interpolation import resolve, task_name
+from trainer.config.interpolation import import_first, resolve, task_name
 from trainer.config.layers import assign, carried_over, lay_over, remove
 from trainer.config.overrides import Override
 from trainer.config.roles import OlderRuns, Role, TaskDeclaration
@@ -72,7 +72,9 @@ def compose_values(
             key.rsplit(".", n)[0] for key in flatten(values) for n in range(key.count(".") + 1)
         }
         settings = [each for each in settings if each.sign != "~" or each.key in present]
-    task = task or _declaration_of_task(values, settings)
+    outline = _without_task_words(values, settings)
+    import_first(outline)
+    task = task or TaskDeclaration.of_section({"name": task_name(outline)})
     if saved is None:
         _drop_shipped_defaults(values, layers, task)
     _apply(values, settings, task)
@@ -112,7 +114,7 @@ def keys_set_by_user(words: Sequence[str], config_dirs: Sequence[str | Path] = (
     """The keys on the command line and in the user's own files."""
     files = ConfigFiles(config_dirs)
     overrides = [Override.parse(word) for word in words]
-    keys = {each.key for each in overrides}
+    keys = {key for each in overrides for key in each.keys_set()}
     if config_dirs:
         layers, _ = files.choose(list(group_choices(overrides, files, None).values()))
         keys.update(key for layer in layers if layer.from_user for key in flatten(layer.values))
@@ -218,18 +220,19 @@ def _drop_shipped_defaults(
             values["task"].pop(name, None)
 
 
-def _declaration_of_task(values: dict[str, Any], settings: Sequence[Override]) -> TaskDeclaration:
-    """The task's own words are left out, because its declaration says how they are read."""
+def _without_task_words(values: dict[str, Any], settings: Sequence[Override]) -> dict[str, Any]:
+    """The task's own words stay unread, because its declaration says how to read them."""
     values = copy.deepcopy(values)
     others = [each for each in settings if not re.match(r"task\.(?!name$)", each.key)]
     with logging_from(logging.ERROR):  # The words are applied again, and any warning comes then.
         _apply(values, others, TaskDeclaration())
-    return TaskDeclaration.of_section({"name": task_name(values)})
+    # What they refer to still counts.
+    return values | {"_unread_": [each.text for each in settings if each not in others]}
 
 
 def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDeclaration) -> None:
     names = [*_RUN_PATHS, *(f"task.{key}" for key in task.having(Role.NAME | Role.PATH))]
-    given = {each.key for each in overrides}
+    given = {key for each in overrides for key in each.keys_set()}
     alternatives: dict[str, Any] = {}
     # A validation file replaces the held-out part that an earlier layer asked for.
     earlier = flatten(values).keys() - given if "task.val" in names else set()
@@ -243,6 +246,8 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDecl
             remove(values, each.key)
         elif task.outside_mix(each.key) in names:
             assign(values, each.key, each.name(several=section == "task"))
+        elif each.key == "notes" and not each.text.startswith(("[", "{")) and "," in each.text:
+            assign(values, each.key, each.name(several=False))  # It is a sentence, and no sweep.
         elif key in marked_with(Alternatives).get(section, ()):
             alternatives.setdefault(section, {})[key] = each.value()
         elif each.key.endswith("._target_"):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from trainer.config.schema import GROUPS, Alternatives, KeptKeys, marked_with
@@ -80,9 +81,10 @@ def _holder(values: dict[str, Any], key: str) -> tuple[Any, Any]:
             )
         return int(part)
 
-    for part in path:
+    for part, following in pairwise([*path, last]):
         place = index(part)
-        if isinstance(holder, dict) and holder.get(place) in (None, "???"):
+        unset: tuple[Any, ...] = (None, "???") if following.isdecimal() else (None, "???", [])
+        if isinstance(holder, dict) and holder.get(place) in unset:
             holder[place] = {}
         holder = holder[place]
         if not isinstance(holder, dict | list):

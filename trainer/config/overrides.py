@@ -1,5 +1,7 @@
 """Reads KEY=VALUE words: Hydra's grammar, but plain text is never a syntax error."""
 
+import copy
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from trainer.config.schema import flatten
 from trainer.errors import ConfigError
 from trainer.utils.urls import refuse_credentials
 
@@ -25,6 +28,8 @@ class Override:
 
     @classmethod
     def parse(cls, word: str) -> "Override":
+        if isinstance(word, TypedWord):
+            return word.override
         found = _WORD.fullmatch(word)
         if not found or (found["text"] is None and found["sign"] != "~"):
             raise ConfigError(
@@ -34,6 +39,9 @@ class Override:
         if found["key"] in _TAKE_A_URL:  # Any other message about the word would repeat it.
             refuse_credentials(found["text"] or "", found["key"])
         return cls(found["sign"] or "", found["key"], found["text"] or "")
+
+    def keys_set(self) -> list[str]:
+        return [self.key]
 
     def value(self) -> Any:
         """The value by Hydra's grammar, or else the text itself."""
@@ -73,6 +81,36 @@ class Override:
         if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and not is_path(text):
             text = text[1:-1].replace("\\" + text[0], text[0])
         return escape(text) if is_path(text) else text
+
+
+@dataclass(frozen=True)
+class TypedOverride(Override):
+    """A setting from Python. Its value needs no reading, and `text` serves only messages."""
+
+    given: Any
+
+    def keys_set(self) -> list[str]:
+        return [self.key, *flatten({self.key: self.given})]
+
+    def value(self) -> Any:
+        return copy.deepcopy(self.given)
+
+    def name(self, several: bool) -> Any:
+        return str(self.given) if type(self.given) in (int, float) else self.value()
+
+
+class TypedWord(str):
+    """It stands among the words of a command, and `Override.parse` gives back its exact value."""
+
+    override: TypedOverride
+
+    @classmethod
+    def of(cls, key: str, value: Any) -> "TypedWord":
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        word = cls(f"{key}={text}")
+        read = Override.parse(str(word))
+        word.override = TypedOverride(read.sign, read.key, text, value)
+        return word
 
 
 def escape(value: Any) -> Any:

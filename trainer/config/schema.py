@@ -183,6 +183,9 @@ class Config:
     checkpoint: Annotated[Saving, Role.EXECUTION]
     log: Annotated[Log, Role.EXECUTION]
     callbacks: dict[str, Any]
+    tags: Annotated[list[str], Role.EXECUTION, OlderRuns([])]
+    notes: Annotated[str | None, Role.EXECUTION, OlderRuns(None)]
+    imports: Annotated[list[str], Role.EXECUTION, _READ_AFTER_TRAINING, OlderRuns([])]
 
     def saved(self) -> dict[str, Any]:
         """The plain values for config.yaml, which holds no path to its own folder."""
@@ -195,6 +198,7 @@ class Config:
 
 GROUPS = ("task", "optim", "sched", "amp", "parallel", "accum")
 NAMED_GROUPS = ("task", "optim", "sched")  # Their `name` picks a class.
+_ONE_OR_SEVERAL = ("log.to", "tags", "imports")  # A single value stands for a list of one.
 
 
 def has_role(key: str, role: Role) -> bool:
@@ -277,6 +281,10 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
 def _read(section: Any, values: Any, prefix: str, given: list[str]) -> Any:
     types = typing.get_type_hints(section, include_extras=True)
     if not isinstance(values, Mapping):
@@ -288,8 +296,8 @@ def _read(section: Any, values: Any, prefix: str, given: list[str]) -> Any:
             raise ConfigError(_unknown(prefix, str(key), value, list(types), given))
         if inner := _section_type(types[key]):
             checked[key] = _read(inner, value, f"{prefix}{key}.", given)
-        elif prefix + key == "log.to" and not isinstance(value, list):
-            checked[key] = coerce([] if value is None else [value], types[key], prefix + key)
+        elif prefix + key in _ONE_OR_SEVERAL:
+            checked[key] = coerce(as_list(value), types[key], prefix + key)
         else:
             checked[key] = coerce(value, types[key], prefix + key)
     for field in dataclasses.fields(section):

@@ -87,8 +87,9 @@ class ClaimedFolder:
         changes = self.changes(config)
         is_complete = summary.is_complete and not changes.affecting_result()
         if self.checkpoint:
-            # A tracker or a mirror that is new to the run can still be given its history.
-            is_new = "log.to" in changes or "checkpoint.mirror" in changes
+            # A tracker or a mirror that is new to the run can still be given its history, and
+            # the run can still be labelled.
+            is_new = changes.touch("log.to", "checkpoint.mirror", "tags", "notes")
             is_current = self.checkpoint.step == summary.step and not is_new
             return summary if is_complete and is_current else None
         if is_complete:

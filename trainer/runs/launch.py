@@ -2,11 +2,13 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from trainer.config.mappings import words_of
 from trainer.config.overrides import Override
 from trainer.config.roles import TaskDeclaration
 from trainer.errors import ConfigError
@@ -21,20 +23,24 @@ from trainer.utils.console import logging_from, messages
 
 
 def run(
-    overrides: Sequence[str] = (),
+    overrides: Sequence[str] | Mapping[str, Any] = (),
     task: Task | None = None,
     *,
     config_dir: str | Path | None = None,
 ) -> Summary:
     """Trains as `trainer OVERRIDES` would, and returns the fields of summary.json and `run_dir`.
 
+    `overrides` is a list of KEY=VALUE words, or a dict with dotted or nested keys.
+
     Bad config or input raises `TrainerError`, and a run that diverges raises `RuntimeError`.
     After a signal the run saves, and then raises `SystemExit` with the command's exit status.
     """
     started = time.time()
     if isinstance(overrides, str):
-        raise ConfigError('Give the overrides as a list, such as ["optim=radam", "seed=1"].')
+        raise ConfigError('Give the overrides as a list, such as ["optim=radam"], or as a dict.')
     with messages():
+        if isinstance(overrides, Mapping):
+            overrides = words_of(overrides)
         config_dirs = [config_dir] if config_dir else []
         if task is None:
             request = RunRequest.read(overrides, config_dirs)

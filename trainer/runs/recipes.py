@@ -19,7 +19,7 @@ from trainer.schedulers.schedule import Schedule
 from trainer.task import Task
 from trainer.training.samples import check_samples
 from trainer.training.step import needs_closure
-from trainer.utils.instantiate import allow_local_imports, builder
+from trainer.utils.instantiate import builder, import_modules
 from trainer.utils.seeding import derive, seed_everything
 from trainer.utils.validation import check_arguments, is_target, parameters_of
 
@@ -38,7 +38,7 @@ class Recipes:
 
     @classmethod
     def read(cls, config: Config, task: Task | None = None) -> "Recipes":
-        allow_local_imports()
+        import_modules(config.imports)
         for group in NAMED_GROUPS:
             if is_target(getattr(config, group)):
                 raise ConfigError(f"{group} names its class with `name`, not with `_target_`.")
@@ -72,7 +72,7 @@ def read_scheduler(options: Mapping[str, Any]) -> SchedulerRecipe:
 
 
 def make_task(config: Config) -> Task:
-    allow_local_imports()
+    import_modules(config.imports)
     options = dict(config.task)
     name = str(options.pop("name", ""))
     if options.get(GIVEN_AS_OBJECT):

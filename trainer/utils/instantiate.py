@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,24 @@ def allow_local_imports() -> None:
     """Finds modules in the working directory, as `python -m trainer` does by itself."""
     if str(Path.cwd()) not in sys.path and "" not in sys.path:
         sys.path.append(str(Path.cwd()))
+
+
+def import_modules(names: Iterable[str]) -> None:
+    """Imports the modules of `imports`. A failure inside one keeps its traceback."""
+    allow_local_imports()
+    for name in names:
+        if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+            raise ConfigError(f"imports takes module names such as src.resolvers, not {name!r}.")
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            raise ConfigError(
+                f"imports names {name}, and there is no module {error.name!r}. Run the command in "
+                "the folder that holds it, or install it. If a saved run needed it only for "
+                "resolvers, add imports=[]."
+            ) from None
 
 
 def import_object(path: str) -> Any:

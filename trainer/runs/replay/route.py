@@ -40,6 +40,8 @@ from trainer.utils.formatting import counted
 
 PROCESSES_ON_ANY_CPU = 4
 _IDLE = (
+    "tags",
+    "notes",
     "run_dir",
     "resume",
     "log.",
