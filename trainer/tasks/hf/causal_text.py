@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.data.formats.plain import pieces
 from trainer.data.rows import Row
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, DataError
 from trainer.tasks.hf.edge_tokens import without_ending
 from trainer.tasks.hf.generation import PromptPreprocessor
 from trainer.tasks.hf.plain_ids import plain_ids
@@ -182,6 +182,11 @@ class PromptResponse(CausalPreprocessor):
     """Only the response and the end-of-text token after it are trained."""
 
     def example(self, row: Row) -> tuple[str, str]:
+        if any(isinstance(value, list) for value in row.values[:2]):
+            raise DataError(
+                f"{row.place}: the prompt and the response must be texts, but the row has a list. "
+                "If that holds messages, add task.as_chat=true."
+            )
         return self.prompt_and_response(row)
 
     def tokenise(self, batches: Iterable[list[tuple[str, str]]]) -> Iterator[Tokens]:

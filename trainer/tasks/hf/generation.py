@@ -79,11 +79,14 @@ class PromptPreprocessor(Preprocessor):
         return "\n\n".join(text for text in (self.text_at(row, 0), *more) if text.strip())
 
     def prompt_and_response(self, row: Row) -> tuple[str, str]:
-        prompt, response = self.prompt_of(row), self.text_at(row, 1)
+        return self.prompt_of(row), self.response_of(row)
+
+    def response_of(self, row: Row) -> str:
+        response = self.text_at(row, 1)
         if not response.strip():
             name = self.columns[1].name
             raise DataError(f"{row.place}: {name} is empty. Give the row a response, or remove it.")
-        return prompt, response
+        return response
 
 
 def generate(

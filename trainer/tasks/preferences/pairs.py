@@ -16,8 +16,7 @@ from trainer.data.rows import Column, Row
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.hf.causal_text import CausalPreprocessor, MarkedTokens, PromptResponse
 from trainer.tasks.hf.chat.conversations import Conversations
-from trainer.tasks.hf.chat.messages import Conversation
-from trainer.tasks.hf.chat.tools import from_json
+from trainer.tasks.hf.chat.messages import Conversation, messages_in
 from trainer.tasks.hf.columns import OptionalColumn
 from trainer.tasks.hf.preprocessor import Preprocessor, ShownSequence, TrainingFacts
 from trainer.tasks.hf.tokens import TokenRow, Tokens
@@ -78,7 +77,7 @@ class PreferencePairs(Preprocessor):
     # Reading
 
     def example(self, row: Row) -> TextPair | list[Conversation]:
-        cells = [_messages_or_text(value, row) for value in row.values]
+        cells = [messages_in(value, row) or value for value in row.values]
         if self.always_chat or any(isinstance(cell, list) for cell in cells):
             return self._conversations(row, cells)
         if len(cells) < 3:
@@ -187,13 +186,6 @@ class PreferencePairs(Preprocessor):
         return [
             ShownSequence(each["input_ids"], each["trained"], role=side) for each, side in pairs
         ]
-
-
-def _messages_or_text(value: Any, row: Row) -> Any:
-    """A list of messages, also where a table spells one out, and a list of one for a message."""
-    if isinstance(value, str) and "".join(value[:100].split()).startswith("[{"):
-        return from_json(value, row)
-    return [value] if isinstance(value, dict) else value
 
 
 def _sequences(row: TokenRow) -> list[TokenRow]:

@@ -173,6 +173,31 @@ def test_alpacas_input_is_reported_and_can_be_used(show, tmp_path, models):
     assert task.tokenizer.decode(task.dataset("train")[0]["input_ids"]) == "Say\n\nit</s>"
 
 
+@pytest.mark.parametrize("spell", [lambda cell: cell, json.dumps, repr])
+def test_a_prompt_and_a_response_may_be_messages(show, tmp_path, spell):
+    *prompt, reply = turns("one", "two", "three", "four")
+    data = write_jsonl(tmp_path / "a.jsonl", [{"p": spell(prompt), "r": spell([reply])}])
+    form = ("task.prompt=p", "task.response=r")
+    (line,) = show(data, "task.as_chat=true", form=form)
+    whole = write_jsonl(tmp_path / "b.jsonl", [{"messages": [*prompt, reply]}])
+    assert line["text"] == show(whole)[0]["text"]
+    assert line["trained"] == ["four<|end|>"]
+
+
+def test_messages_in_place_of_plain_text_are_refused(show, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"p": turns("one"), "r": "two"}])
+    assert show(data, form=("task.prompt=p", "task.response=r")) is None
+    assert "If that holds messages, add task.as_chat=true" in show.said
+
+
+@pytest.mark.parametrize("task", ["causal_lm", "dpo"])
+def test_an_answer_in_json_is_no_conversation(show, tmp_path, task):
+    answer = '[{"name": "one", "role": "two"}]'
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "so", "chosen": answer, "rejected": "no"}])
+    form = ["task.prompt=prompt", "task.response=chosen"] if task == "causal_lm" else ["task=dpo"]
+    assert show(data, "task.as_chat=true", form=form)[0]["trained"] == [f"{answer}<|end|>"]
+
+
 def test_whole_conversations_are_held_out(chat_model, tmp_path):
     rows = [{"messages": turns(*["one", "two"] * (1 + number % 3))} for number in range(20)]
     settings = {"messages": "messages", "chat_template": f"{CASES}/last_reply_thinks.jinja"}

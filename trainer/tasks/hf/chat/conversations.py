@@ -15,8 +15,9 @@ from trainer.tasks.hf.chat import markers
 from trainer.tasks.hf.chat.messages import (
     Conversation,
     Message,
-    read_message,
+    messages_in,
     read_messages,
+    with_results_matched,
     with_system_text,
 )
 from trainer.tasks.hf.chat.replies import ReplyWriter
@@ -141,9 +142,7 @@ class Conversations(CausalPreprocessor):
         if len(self.columns) == 1:
             messages = read_messages(row.values[0], row, self.columns[0].name, tools)
         else:
-            prompt, response = self.prompt_and_response(row)
-            reply = {"role": "assistant", "content": response}
-            messages = [Message("user", prompt), read_message(reply, row, self.columns[1].name, ())]
+            messages = self._prompt_then_response(row, tools)
         conversation = self._conversation(row, messages, tools)
         if not any(message.role == "assistant" for message in conversation.messages[1:]):
             raise DataError(
@@ -151,6 +150,21 @@ class Conversations(CausalPreprocessor):
                 "Add one, or remove the row."
             )
         return conversation
+
+    def _prompt_then_response(self, row: Row, tools: list[Tool]) -> list[Message]:
+        """Each is a text or messages. Replies within the prompt are only context."""
+        prompt = [replace(each, trained=False) for each in self._prompt_messages(row, tools)]
+        given = messages_in(row.values[1], row)
+        if given is None:
+            given = [{"role": "assistant", "content": self.response_of(row)}]
+        response = read_messages(given, row, self.columns[1].name, tools)
+        return with_results_matched(prompt + response)
+
+    def _prompt_messages(self, row: Row, tools: list[Tool]) -> list[Message]:
+        given = None if self.more_prompt_columns else messages_in(row.values[0], row)
+        if given is None:
+            return [Message("user", self.prompt_of(row))]
+        return read_messages(given, row, self.columns[0].name, tools)
 
     def _tools(self, row: Row) -> list[Tool]:
         return read_tools(self.tools.of(row), row, self.tools.name)
@@ -267,9 +281,8 @@ class Conversations(CausalPreprocessor):
     def _question(self, row: Row) -> Conversation:
         """Plain text is a user's message. A conversation's final reply is left for the model."""
         value, tools = row.values[0], self._tools(row)
-        is_text = isinstance(value, str) and not "".join(value[:100].split()).startswith("[{")
-        if is_text or len(self.columns) > 1:
-            messages = [Message("user", self.prompt_of(row))]
+        if isinstance(value, str) or len(self.columns) > 1:
+            messages = self._prompt_messages(row, tools)
         else:
             messages = read_messages(value, row, self.columns[0].name, tools)
         if len(messages) > 1 and messages[-1].role == "assistant":

@@ -17,6 +17,8 @@ ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 THINK, END_THINK = "<think>", "</think>"
 THINK_BLOCK = re.compile(rf"\s*{THINK}(.*?){END_THINK}\s*", re.DOTALL)
+MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+SPELT_KEY = re.compile(r"""["'](\w+)["']\s*:""")
 SHAPE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 
@@ -52,6 +54,17 @@ class Conversation(NamedTuple):
 
     def plus(self, *messages: Message) -> "Conversation":
         return self._replace(messages=[*self.messages, *messages])
+
+
+def messages_in(value: Any, row: Row) -> list[Any] | None:
+    """A cell's messages, or None for a text. Other JSON counts as text, since an answer may be."""
+    if isinstance(value, str) and "".join(value[:100].split()).startswith("[{"):
+        spelt = set(SPELT_KEY.findall(value))
+        if any(keys <= spelt for keys in MESSAGE_KEYS):
+            value = from_json(value, row)
+    if isinstance(value, dict):
+        return [value]
+    return value if isinstance(value, list) else None
 
 
 def read_messages(value: Any, row: Row, column: str, tools: Sequence[Tool]) -> list[Message]:
