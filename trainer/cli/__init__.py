@@ -87,7 +87,8 @@ def _dispatch(given: Namespace, started: float) -> int:
         case "compare":
             from trainer.cli.compare.command import compare
 
-            compare(given.places, given.metric, given.mode, given.plot, given.csv)
+            files = given.plot, given.csv
+            compare(given.places, given.metric, given.mode, *files, given.tag, given.commit)
         case "eval":
             from trainer.cli.evaluate import evaluate
 

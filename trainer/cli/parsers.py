@@ -222,6 +222,10 @@ def _compare(parser: CommandParser) -> None:
     parser.add_argument("places", nargs="+", metavar="RUN_OR_SWEEP", help="searched for runs")
     parser.add_argument("--metric", metavar="NAME", help="rank by this, not the monitored metric")
     parser.add_argument("--mode", choices=["min", "max"], help="which end of the metric is best")
+    parser.add_argument(
+        "--tag", action="append", default=[], metavar="NAME", help="only runs with this tag"
+    )
+    parser.add_argument("--commit", action="store_true", help="show the git commit, even if shared")
     parser.add_plot("the runs' curves")
     parser.add_argument("--csv", type=_output_path, metavar="FILE", help="write one row per run")
 

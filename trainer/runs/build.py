@@ -23,6 +23,7 @@ from trainer.parallel.world import World
 from trainer.runs.caps import start_fitters
 from trainer.runs.checks import check_model, check_run
 from trainer.runs.choices import apply_choices, choose
+from trainer.runs.environment.survey import survey_hardware
 from trainer.runs.loaders import make_loader, make_sampler
 from trainer.runs.recipes import Recipes
 from trainer.runs.reference import score_reference
@@ -68,6 +69,7 @@ def build(
     the run is only described.
     """
     config, task = recipes.config, recipes.task
+    environment = {"hardware": survey_hardware(world)} | recipes.software if world.is_main else {}
     is_inherited = saved is not None and saved["config"]["amp"]["name"] == config.amp.name
     check_precision(config.amp, device_type(config.device), is_inherited)
     precision = Precision(config.amp, world.device)
@@ -133,6 +135,7 @@ def build(
         fitter=fitters["train"],
         tester=evaluators.get("test"),
         phases=phases_until_now(saved, so_far.step + 1, config, world.size, choices),
+        environment=environment,
     )
     check_run(training, recipes.scheduler.entry.name)
     if to_train and reached is None:

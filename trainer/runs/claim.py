@@ -18,6 +18,7 @@ from trainer.config.schema import Config
 from trainer.errors import CheckpointError, ConfigError, DamagedCheckpoint
 from trainer.loggers.history import STEPS, TEXTS, rewind_history
 from trainer.mirror.contents import steps_kept_with
+from trainer.runs.environment.starts import inherit_starts
 from trainer.runs.folder import RunFolder, Summary, new_run_path
 from trainer.runs.request import RunRequest, config_in
 from trainer.runs.restore import Restored, restore
@@ -135,6 +136,7 @@ def _fork(checkpoint: Checkpoint, folder: RunFolder) -> None:
         for name in (STEPS, TEXTS):
             if (beside := history.with_name(name)).is_file():
                 shutil.copyfile(beside, folder.path / name)
+        inherit_starts(RunFolder(parent.parent), folder, checkpoint.step)
     folder.checkpoints.mkdir(exist_ok=True)
     checkpoint.copy_to(folder.checkpoints)
     for step in steps_kept_with(read_manifest(checkpoint.path)):

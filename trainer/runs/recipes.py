@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from trainer.callback import Callback
@@ -13,6 +14,7 @@ from trainer.loggers.base import Sink, Start
 from trainer.loggers.trackers import find_trackers
 from trainer.optim.build import OptimizerRecipe
 from trainer.registry import TASKS
+from trainer.runs.environment.survey import survey_software
 from trainer.runs.mixture import check_mixture
 from trainer.schedulers.build import SchedulerRecipe
 from trainer.schedulers.schedule import Schedule
@@ -61,6 +63,12 @@ class Recipes:
             {name: _make_callback(name, node) for name, node in config.callbacks.items() if node},
             find_trackers(list(config.log.to)),
         )
+
+    @cached_property
+    def software(self) -> dict[str, Any]:
+        """It is first asked for before the build, which may change the state of the user's code."""
+        named = [self.optimizer.entry.target, self.scheduler.entry.target]
+        return survey_software(self.config, [self.task, *self.callbacks.values()], named)
 
 
 def read_optimizer(options: Mapping[str, Any], seed: int) -> OptimizerRecipe:

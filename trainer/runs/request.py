@@ -1,9 +1,10 @@
 """What a training command asks for: its config, and the run that it continues, if any."""
 
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,8 @@ class RunRequest:
     config_dirs: tuple[str, ...] = ()
     in_sweep: bool = False
     words: tuple[str, ...] = ()
+    # It is read here, since the processes of `parallel.nproc` have a command line of their own.
+    command: tuple[str, ...] = field(default_factory=lambda: tuple(sys.argv), kw_only=True)
     # Only a launch looks at the mirror, and sets these.
     fetch_from: str | None = None  # This may have a newer checkpoint than the run's folder.
     run_id: str | None = None  # The mirror knows the run by this, though it has no checkpoint.

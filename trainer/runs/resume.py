@@ -17,6 +17,7 @@ from trainer.errors import ConfigError, TrainerError
 from trainer.optim.build import OptimizerRecipe
 from trainer.parallel.world import World
 from trainer.runs.build import VALIDATION_DATA, build
+from trainer.runs.environment.changes import warn_of_other_code
 from trainer.runs.mixture import has_new_shares
 from trainer.runs.recipes import GIVEN_AS_OBJECT, Recipes, read_optimizer
 from trainer.runs.reference import score_new_rows
@@ -41,6 +42,8 @@ def resume(
     saved, old_schedule = checkpoint.read("run"), checkpoint.read("schedule")
     changes = Changes.between(saved["config"], recipes.config)
     _check_settings(recipes, saved, changes)
+    if world.is_main:  # It comes first, since it may be why the data or the model is refused.
+        warn_of_other_code(saved.get("environment", {}), recipes.software, checkpoint.step)
     recipes.task._before_resuming(checkpoint)
     training = build(recipes, world, Progress.restored(checkpoint.read("progress")), saved, noted)
     new_validation = _check_content(saved["identity"]["content"], training)
@@ -74,7 +77,7 @@ def resume(
         training.progress.recent.forget()
     _check_skipped_steps(training.progress.step, changes)
     _check_something_is_left(training, changes)
-    warn_of_surprises(recipes, training, checkpoint, saved)
+    warn_of_surprises(recipes, training, checkpoint, saved, to_train)
     return training
 
 

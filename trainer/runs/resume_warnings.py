@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trainer.checkpoint.format import Checkpoint, library_versions
+from trainer.runs.environment.changes import in_brief, other_device, other_versions
 from trainer.runs.recipes import Recipes
 from trainer.schedulers.schedule import Schedule
 from trainer.training.state import Training
@@ -17,9 +18,13 @@ _WITHOUT_EFFECT_ON_NUMBERS = ("safetensors",)
 
 
 def warn_of_surprises(
-    recipes: Recipes, training: Training, checkpoint: Checkpoint, saved: Mapping[str, Any]
+    recipes: Recipes,
+    training: Training,
+    checkpoint: Checkpoint,
+    saved: Mapping[str, Any],
+    to_train: bool,
 ) -> None:
-    """`saved` is the checkpoint's part `run`."""
+    """`saved` is the checkpoint's part `run`. Without `to_train`, the device is not the run's."""
     if training.progress.step >= training.total_steps:
         return
     if _rate_stays_at_zero(recipes, training):
@@ -28,19 +33,23 @@ def warn_of_surprises(
             "and remove any length of the schedule's own, such as sched.num_training_steps.",
             training.progress.step + 1,
         )
-    now = library_versions()
-    differences = [
-        f"{name} {then} (now {now[name]})"
-        for name, then in checkpoint.libraries().items()
-        if now.get(name, then) != then and name not in _WITHOUT_EFFECT_ON_NUMBERS
-    ]
+    earlier = saved.get("environment", {})
+    differences = other_device(earlier, training.environment) if to_train else []
     threads = torch.get_num_threads()
     if training.world.device.type == "cpu" and saved.get("threads", threads) != threads:
         differences.append(f"OMP_NUM_THREADS={saved['threads']} (now {threads})")
+    # The manifest has the main libraries, also for a run of release 0.1.0, and they come first.
+    packages = other_versions(checkpoint.libraries(), library_versions())
+    packages |= other_versions(*(e.get("packages", {}) for e in (earlier, training.environment)))
+    differences += [
+        f"{name} {then} (now {now})"
+        for name, (then, now) in packages.items()
+        if name not in _WITHOUT_EFFECT_ON_NUMBERS
+    ]
     if differences:
         log.warning(
             "The checkpoint was saved with %s. Rounding may differ from an uninterrupted run's.",
-            ", ".join(differences),
+            in_brief(differences),
         )
 
 

@@ -18,6 +18,7 @@ from trainer.runs.build import build, calibrate
 from trainer.runs.caps import leaving_a_note, read_note, report_caps
 from trainer.runs.claim import ClaimedFolder
 from trainer.runs.conclusion import conclude
+from trainer.runs.environment.starts import record_start
 from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.idle_settings import warn_of_idle_settings
 from trainer.runs.mirroring import Mirroring
@@ -78,7 +79,7 @@ def train(
             warn_of_idle_settings(request, recipes, training)
             announce(claimed.folder)
             result = _run_loop(
-                recipes, training, claimed, shown, stop_requests, mirroring, watchdog
+                request, recipes, training, claimed, shown, stop_requests, mirroring, watchdog
             )
         report_end(result.summary, config, recipes.task, request.in_sweep)
         if result.signal:
@@ -111,6 +112,7 @@ def _build_or_resume(recipes: Recipes, world: World, claimed: ClaimedFolder) -> 
 
 
 def _run_loop(
+    request: RunRequest,
     recipes: Recipes,
     training: Training,
     claimed: ClaimedFolder,
@@ -137,6 +139,7 @@ def _run_loop(
         write_phases(folder, training.phases)
         shown.copy_to(folder.path / "train.log", until=folder.is_lost)
         step, total = training.progress.step, training.total_steps
+        record_start(folder, request, step, training.environment)
         start = Start(folder.path, config.saved(), step, is_in_sync)
         with writing_to(folder.path):
             trackers = [tracker(start) for tracker in recipes.trackers]

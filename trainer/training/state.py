@@ -54,6 +54,7 @@ class Training:
     fitter: Fitter
     tester: Evaluator | None  # It scores `task.test` once the run is complete.
     phases: list[Phase]
+    environment: dict[str, Any]  # Only rank 0 has it. A resume says how its own differs.
 
     def __post_init__(self) -> None:
         train, engine = self.config.train, self.engine
@@ -83,6 +84,7 @@ class Training:
         }
         run["computed_order"] = self.sampler.computed
         run["phases"] = [asdict(each) for each in self.phases]
+        run["environment"] = self.environment
         if positions := self.sampler.source_positions(self.progress.rows_seen):
             run["source_positions"] = positions
         return {

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.cli.compare.ranking import Ranking
-from trainer.cli.compare.reading import find_runs
+from trainer.cli.compare.reading import find_runs, with_tags
 from trainer.cli.compare.table import as_text
 from trainer.data.write import write_rows
 from trainer.utils.console import log, print_result
@@ -18,18 +18,22 @@ def compare(
     mode: str | None = None,
     plot: Path | None = None,
     csv: Path | None = None,
+    tags: Sequence[str] = (),
+    commit: bool = False,
 ) -> None:
-    ranking = Ranking.of(find_runs(places), metric, mode)
+    runs = with_tags(find_runs(places), tags)
+    ranking = Ranking.of(runs, metric, mode)
+    shows_commit = commit or len({each for run in runs for each in run.commits}) > 1
     if csv:
-        log.info("Wrote %d rows to %s.", write_rows(_rows(ranking), csv), csv)
+        log.info("Wrote %d rows to %s.", write_rows(_rows(ranking, shows_commit), csv), csv)
     if plot:
         from trainer.cli.compare.curves import plot_curves
 
         plot_curves(ranking, plot)
-    print_result(as_text(ranking, shutil.get_terminal_size().columns))
+    print_result(as_text(ranking, shutil.get_terminal_size().columns, shows_commit))
 
 
-def _rows(ranking: Ranking) -> Iterator[dict[str, Any]]:
+def _rows(ranking: Ranking, shows_commit: bool) -> Iterator[dict[str, Any]]:
     for rank, group in enumerate(ranking.groups, start=1):
         for run, score in zip(group.runs, group.scores, strict=True):
             yield {
@@ -37,6 +41,7 @@ def _rows(ranking: Ranking) -> Iterator[dict[str, Any]]:
                 "run": str(run.folder.path),
                 "status": run.status,
                 **{key: run.settings.get(key) for key in ranking.differing},
+                **({"commit": ",".join(run.commits) or None} if shows_commit else {}),
                 "metric": ranking.metric,
                 "best": score.best,
                 "best_step": score.best_step,

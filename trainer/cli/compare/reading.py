@@ -10,13 +10,16 @@ from typing import Any
 
 from trainer.config.changes import values_of_older_runs
 from trainer.config.schema import flatten
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, did_you_mean
 from trainer.loggers.base import Record
 from trainer.registry import SHIPPED_TASKS
+from trainer.runs.environment.git import short_commit
+from trainer.runs.environment.starts import read_starts
 from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.request import config_in
 from trainer.utils.console import log
 from trainer.utils.files import user_path
+from trainer.utils.formatting import listed
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,17 @@ class ComparedRun:
     @cached_property
     def records(self) -> list[Record]:
         return list(self.folder.records())
+
+    @cached_property
+    def commits(self) -> list[str]:
+        """Those that it has been started at, oldest first."""
+        states = (start["git"] for start in read_starts(self.folder) or ())
+        return list(dict.fromkeys(short_commit(state) for state in states if state))
+
+    @property
+    def tags(self) -> list[str]:
+        tags = self.settings.get("tags")
+        return list(map(str, tags)) if isinstance(tags, list) else []
 
     @property
     def step(self) -> int:
@@ -89,6 +103,20 @@ def find_runs(places: Sequence[str]) -> list[ComparedRun]:
     if not any(runs):
         raise ConfigError(f"No run in {', '.join(places)} can be read.")
     return [run for run in runs if run]
+
+
+def with_tags(runs: list[ComparedRun], tags: Sequence[str]) -> list[ComparedRun]:
+    """The runs that have all of these."""
+    if chosen := [run for run in runs if set(tags) <= set(run.tags)]:
+        return chosen
+    known = sorted({tag for run in runs for tag in run.tags})
+    unknown = next((tag for tag in tags if tag not in known), None)
+    if unknown is None:
+        raise ConfigError(f"No run has all of the tags {listed(tags)}. Leave out a --tag.")
+    raise ConfigError(
+        f"No run has the tag {listed([unknown])}.{did_you_mean(unknown, known)} "
+        f"They have: {listed(known)}."
+    )
 
 
 def _runs_in(place: Path) -> Iterator[Path]:

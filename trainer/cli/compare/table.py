@@ -12,7 +12,7 @@ from trainer.cli.tables import TextColumns, aligned
 from trainer.utils.formatting import counted, duration, shown
 
 
-def as_text(ranking: Ranking, width: int) -> str:
+def as_text(ranking: Ranking, width: int, shows_commit: bool = False) -> str:
     groups = ranking.groups
     ranks = {"#": [str(n) for n in range(1, len(groups) + 1)]}
     settings, results = setting_columns(ranking), _result_columns(groups) | _test_column(ranking)
@@ -21,6 +21,8 @@ def as_text(ranking: Ranking, width: int) -> str:
     is_sweep = all("=" in run.folder.path.name for group in groups for run in group.runs)
     if is_sweep and (settings or len(groups) == 1):
         names = {}
+    if shows_commit:
+        settings["commit"] = [_commits(group) for group in groups]
 
     lines = aligned(ranks | settings | results | names)
     if max(map(cell_len, lines)) > width:
@@ -104,6 +106,10 @@ def _statuses(group: SeedGroup) -> str:
         return shown(group.runs[0].status)
     # Finished runs are not listed, since they are the rest of the column n.
     return ", ".join(f"{n} {shown(status)}" for status, n in counts.items() if status != "finished")
+
+
+def _commits(group: SeedGroup) -> str:
+    return shown(",".join(dict.fromkeys(c for run in group.runs for c in run.commits))) or "-"
 
 
 def _names(group: SeedGroup) -> str:

@@ -1,0 +1,270 @@
+"""What made a run: environment.json, and what a resume says has changed."""
+
+import importlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import types
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+
+import trainer
+from tests.toys import QUICK, resume, train, train_object
+from trainer.cli import execute
+from trainer.runs.environment import survey
+from trainer.runs.environment.changes import changed_definitions
+from trainer.runs.environment.code import code_checksums
+from trainer.runs.environment.secrets import without_secrets
+
+pytestmark = pytest.mark.usefixtures("in_tmp")
+
+SHORT = [*QUICK, "train.steps=6", "train.batch_size=4", "device=cpu", "log.to=[]"]
+PROJECT = {
+    "mine/__init__.py": "",
+    "mine/task.py": """
+from pathlib import Path
+import torch
+import trainer
+from mine import losses
+from mine.nets import Net
+
+HERE = str(Path(__file__).parent)
+SEEN = []
+
+class Mine(trainer.Task):
+    rows = 16
+
+    def build_model(self):
+        return Net()
+
+    def dataset(self, split):
+        assert HERE
+        x = torch.linspace(0, 1, self.rows)[:, None]
+        return torch.utils.data.TensorDataset(x, 2 * x) if split == "train" else None
+
+    def loss(self, model, batch):
+        from .late import shifted
+        SEEN.append(1)
+        return losses.squared(model(batch[0]), shifted(batch[1]))
+
+class Watch(trainer.Callback):
+    @torch.no_grad()
+    def on_step(self, run, loss):
+        run.log({"twice": 2 * loss})
+""",
+    "mine/losses.py": """
+import torch
+SCALE = 1.0
+base = torch.nn.HuberLoss(delta=5.0)
+
+def squared(a, b, power=1):
+    return SCALE * base(a, b) ** power
+
+def unused():
+    return 1
+""",
+    "mine/nets.py": """
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def forward(self, x):
+        return super().forward(x).tanh()
+""",
+    "mine/late.py": "def shifted(y):\n    return y + 0.5\n",
+}
+MINE = ["task=custom", "task.name=mine.task.Mine", "callbacks.w._target_=mine.task.Watch"]
+
+
+def write_project(old="", new=""):
+    """Also forgets the modules, as a new process would."""
+    assert not old or sum(text.count(old) for text in PROJECT.values()) == 1
+    shutil.rmtree("mine", ignore_errors=True)
+    Path("mine").mkdir()
+    for name, text in PROJECT.items():
+        Path(name).write_text(text.replace(old, new) if old else text)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "mine"]:
+        del sys.modules[name]
+    sys.path.insert(0, str(Path.cwd()))
+    importlib.invalidate_caches()
+
+
+def checksums():
+    module = importlib.import_module("mine.task")
+    return code_checksums([module.Mine(), module.Watch()])
+
+
+def starts(run="run"):
+    return json.loads(Path(run, "environment.json").read_text())
+
+
+def warnings_in(capsys):
+    return re.findall("Warning: (.*)", capsys.readouterr().err)
+
+
+def git(*words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    clean = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
+    clean |= {"GIT_CONFIG_GLOBAL": os.devnull}
+    return subprocess.check_output(["git", *identity, *words], text=True, env=clean).strip()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("SCALE * base", "25 * SCALE * base", ["mine.losses.squared"]),
+        ("SCALE = 1.0", "SCALE = 25.0", ["mine.losses.SCALE"]),
+        ("power=1", "power=2", ["mine.losses.squared"]),
+        ("delta=5.0", "delta=0.1", ["mine.losses.base"]),
+        (".tanh()", ".relu()", ["mine.nets.Net.forward"]),
+        ("y + 0.5", "y + 1", ["the module mine.late"]),
+        ("rows = 16", "rows = 17", ["mine.task.Mine.rows"]),
+        ("2 * loss", "3 * loss", ["mine.task.Watch.on_step"]),
+        ("rows = 16", "rows = 16\n    def penalty(s, m): 1", ["mine.task.Mine.penalty (new)"]),
+        ("return 1", "return 2", []),
+        ("import trainer\n", "import trainer  # Ours.\n\n\n", []),
+        ("    rows = 16", '    """A line."""\n    rows = 16', []),
+        ("    return y", '    """Moves it."""\n\n    # Up.\n    return y', []),
+        ("(a, b) ** power", "(\n        a,\n        b,\n    ) ** power", []),
+    ],
+)
+def test_an_edit_is_named_if_the_run_can_reach_it_and_it_is_code(old, new, named):
+    write_project()
+    before = checksums()
+    write_project(old, new)
+    assert changed_definitions(before, checksums()) == named
+
+
+def test_a_resume_names_an_edited_loss_and_nothing_else(capsys, monkeypatch):
+    Path("here").mkdir()
+    monkeypatch.chdir("here")
+    write_project()
+    trainer.run([*MINE, *SHORT, "run_dir=run", "train.stop_after=1"])
+    resume("run", "train.stop_after=2")  # The first start has filled SEEN and imported mine.late.
+    monkeypatch.chdir("..")
+    Path("here").rename("moved")
+    monkeypatch.chdir("moved")
+    write_project()
+    resume("run", "train.stop_after=3")
+    assert not warnings_in(capsys)
+
+    write_project("SCALE * base", "25 * base")
+    assert execute(["plan", "resume=run"]) == 0
+    resume("run", "train.stop_after=4")
+    planned, said = warnings_in(capsys)
+    assert planned == said and "since step 3 was saved: mine.losses.squared. " in said
+    resume("run")
+    assert not warnings_in(capsys)
+    assert [each["step"] for each in starts()] == [0, 1, 2, 3, 4]
+
+    resume("run/checkpoints/step-00000004", "run_dir=fork")
+    assert [each["step"] for each in starts("fork")] == [0, 1, 2, 3, 4]
+    assert "run_dir=fork" in starts("fork")[-1]["overrides"]
+
+
+def test_a_class_from_a_cell_needs_no_source(capsys, monkeypatch):
+    cell = (
+        "from tests.toys import Tagging\n"
+        "class InCell(Tagging):\n"
+        "    def loss(self, model, batch): return scaled(super().loss(model, batch))\n"
+    )
+    monkeypatch.setitem(sys.modules, "__main__", notebook := types.ModuleType("__main__"))
+    for stop, factor in enumerate([1, 1, 25], start=1):
+        exec(compile(cell, f"<cell {stop}>", "exec"), vars(notebook))
+        exec(f"def scaled(loss): return {factor} * loss", vars(notebook))
+        train_object(notebook.InCell(), "run", *QUICK, "resume=auto", f"train.stop_after={stop}")
+    (said,) = warnings_in(capsys)
+    assert "since step 2 was saved: scaled. " in said
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_the_commit_is_recorded_and_compared(capsys, monkeypatch):
+    write_project()
+    git("init", "-qb", "work")
+    trainer.run([*MINE, *SHORT, "run_dir=unborn", "train.stop_after=1"])
+    git("remote", "add", "origin", "https://someone:hunter2@example.invalid/project.git")
+    git("add", *PROJECT)
+    git("commit", "-qm", "First")
+    first = git("rev-parse", "HEAD")
+    trainer.run([*MINE, *SHORT, "run_dir=run", "train.stop_after=1"])
+    assert execute(["compare", "run"]) == 0 and first[:7] not in capsys.readouterr().out
+    assert execute(["compare", "run", "--commit"]) == 0 and first[:7] in capsys.readouterr().out
+
+    git("commit", "--allow-empty", "-qm", "Second")
+    second = git("rev-parse", "HEAD")
+    Path("mine/__init__.py").write_text("# Edited.\n")
+    resume("run", "train.stop_after=2")
+    now = f"{second[:7]}-dirty"
+    assert warnings_in(capsys) == [f"Step 1 was saved at the git commit {first[:7]} (now {now})."]
+    monkeypatch.setenv("PATH", "")
+    resume("run")
+    assert not warnings_in(capsys)
+
+    assert starts("unborn")[0]["git"] is None
+    assert [each["git"] for each in starts()] == [
+        {"commit": first, "branch": "work", "dirty": False},
+        {"commit": second, "branch": "work", "dirty": True},
+        None,
+    ]
+    assert "hunter2" not in json.dumps(starts())
+    assert execute(["compare", "run", "unborn", "--csv", "runs.csv"]) == 0
+    assert f"{first[:7]},{now}" in capsys.readouterr().out
+    assert f'"{first[:7]},{now}"' in Path("runs.csv").read_text()
+
+
+def test_other_packages_and_another_cpu_are_named(capsys, monkeypatch):
+    Path("site/Some_Library-1.0.dist-info").mkdir(parents=True)
+    sys.path.append("site")
+    with monkeypatch.context() as patch:
+        patch.setattr(survey, "_cpu_name", lambda: "Older")
+        train("run", *SHORT, "train.stop_after=1")
+    Path("site/Some_Library-1.0.dist-info").rename("site/Some_Library-2.0.dist-info")
+    resume("run")
+    (said,) = warnings_in(capsys)
+    assert "cpu Older (now cpu " in said and "some-library 1.0 (now 2.0). " in said
+    start = starts()[-1]
+    for name in ("torch", "hydra-core", "scikit-learn"):
+        assert start["packages"][name] == version(name)
+    assert start["hardware"]["threads"] == torch.get_num_threads()
+
+
+def test_no_variable_and_no_secret_is_kept(monkeypatch):
+    monkeypatch.setenv("SERVICE_KEY", "from-the-variable")
+    monkeypatch.setenv("HARMLESS", "any-other-value")
+    monkeypatch.setattr(sys, "argv", ["train.py", "--with", "from-the-variable", "--token=abc123"])
+    train("run", *SHORT, "train.stop_after=1")
+    assert starts()[0]["command"] == ["train.py", "--with", "***", "--token=***"]
+    assert not re.search("SERVICE_KEY|HARMLESS|any-other", json.dumps(starts()))
+
+
+@pytest.mark.parametrize(
+    ("words", "kept"),
+    [
+        ("--password x y --api-key z", "--password *** y --api-key ***"),
+        ("task.hf_token=x HF_TOKEN=y +a.apiKey=z", "task.hf_token=*** HF_TOKEN=*** +a.apiKey=***"),
+        ("a={user:me,secret:x}", "a={user:me,secret:***"),
+        ("db=postgres://me:a/b@c@host/name", "db=postgres://***@host/name"),
+        ("https://tok@host/a.csv?X-Amz-Signature=1", "https://***@host/a.csv"),
+        ("x=hf_" + "aB" * 17, "x=***"),
+        ("accum.max_tokens=5 task.tokens=a task.tokenizer=b monkey=c accum.pass_cost=1", None),
+        ("run_dir=hf_experiment_number_one checkpoint.mirror=s3://bucket/run", None),
+    ],
+)
+def test_secrets_are_taken_out_of_a_command(words, kept):
+    assert without_secrets(words.split()) == (kept or words).split()
+
+
+def test_a_file_of_the_users_own_is_left_alone(capsys):
+    Path("run").mkdir()
+    Path("run/environment.json").write_text('{"mine": 1}')
+    train("run", *SHORT, "resume=auto", "train.stop_after=1")
+    assert starts() == {"mine": 1} and "not recorded" in warnings_in(capsys)[0]
+    assert execute(["compare", "run", "--commit"]) == 0

@@ -1,0 +1,1 @@
+"""What made a run: its code, commit, packages and hardware. See docs/resume.md."""
