@@ -77,6 +77,20 @@ def test_seeds_become_a_mean_and_a_spread_and_only_differences_show(compare):
     ]
 
 
+def test_tags_pick_runs_and_do_not_keep_seeds_apart(compare, capsys):
+    labels = ["tags: [base, wide]", "tags: [base]\nnotes: =again", ""]
+    for seed, label in enumerate(labels):
+        config = make_run(f"runs/{seed}", [0.1 * (seed + 1)], seed=seed).config
+        config.write_text(config.read_text() + label)
+    assert compare("runs")[3].split()[:3] == ["1", "3", "0.2000"]
+    assert compare("runs", "--tag=base", "--csv=a.csv")[3].split()[:3] == ["1", "2", "0.1500"]
+    rows = csv.DictReader(Path("a.csv").read_text("utf-8-sig").splitlines())
+    assert [(row["tags"], row["notes"]) for row in rows] == [("base,wide", ""), ("base", "'=again")]
+    assert compare("runs", "--tag=base", "--tag=wide")[3].split()[:2] == ["1", "0.1000"]
+    assert execute(["compare", "runs", "--tag=bsae"]) == 2
+    assert "Did you mean" in capsys.readouterr().err
+
+
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(st.floats(-1e9, 1e9), min_size=4, max_size=4, unique=True),

@@ -34,6 +34,7 @@ def compare(
 
 
 def _rows(ranking: Ranking, shows_commit: bool) -> Iterator[dict[str, Any]]:
+    is_labelled = any(run.tags or run.notes for group in ranking.groups for run in group.runs)
     for rank, group in enumerate(ranking.groups, start=1):
         for run, score in zip(group.runs, group.scores, strict=True):
             yield {
@@ -42,6 +43,7 @@ def _rows(ranking: Ranking, shows_commit: bool) -> Iterator[dict[str, Any]]:
                 "status": run.status,
                 **{key: run.settings.get(key) for key in ranking.differing},
                 **({"commit": ",".join(run.commits) or None} if shows_commit else {}),
+                **({"tags": ",".join(run.tags), "notes": run.notes} if is_labelled else {}),
                 "metric": ranking.metric,
                 "best": score.best,
                 "best_step": score.best_step,

@@ -36,6 +36,8 @@ class ComparedRun:
     settings: dict[str, Any]
     summary: Summary
     status: str  # It is "killed" if the summary says "running" and no process holds the folder.
+    tags: list[str]
+    notes: str | None
 
     @cached_property
     def records(self) -> list[Record]:
@@ -46,11 +48,6 @@ class ComparedRun:
         """Those that it has been started at, oldest first."""
         states = (start["git"] for start in read_starts(self.folder) or ())
         return list(dict.fromkeys(short_commit(state) for state in states if state))
-
-    @property
-    def tags(self) -> list[str]:
-        tags = self.settings.get("tags")
-        return list(map(str, tags)) if isinstance(tags, list) else []
 
     @property
     def step(self) -> int:
@@ -147,7 +144,11 @@ def _read(path: Path, name: str) -> ComparedRun | None:
         log.warning("%s is left out: its %s cannot be read.", path, damaged)
         return None
     status = "killed" if summary.status == "running" and not is_live else summary.status
-    return ComparedRun(name, folder, _settings(config), summary, status)
+    # Labels are no settings, so they do not keep the seeds of one config apart.
+    settings = _settings(config)
+    tags, notes = settings.pop("tags", None), settings.pop("notes", None)
+    tags = list(map(str, tags)) if isinstance(tags, list) else []
+    return ComparedRun(name, folder, settings, summary, status, tags, notes)
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
