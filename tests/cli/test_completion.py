@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("in_tmp")
         ("trainer -m optim=sgd,rad", ["optim=sgd,radam"]),
         ("trainer plan optim=sgd optim.mo", ["optim.momentum="]),
         ("trainer -m optim=sgd,radam optim.mo", ["optim.momentum="]),
-        ("trainer task=classify task.lab", ["task.label="]),
+        ("trainer task=classify task.label_sm", ["task.label_smoothing="]),
         ("trainer +train.batch", ["+train.batch_size="]),
         ("trainer -m hydra/la", ["hydra/launcher="]),
         ("trainer -m hydra/launcher=joblib hydra.launcher.n_", ["hydra.launcher.n_jobs="]),

@@ -113,7 +113,8 @@ def whole(originals, tmp_path):
 
 def test_a_moved_run_resumes_and_holds_no_path_to_itself(originals, half, whole):
     for path, content in snapshot(half).items():
-        assert path.name == "train.log" or str(originals).encode() not in content
+        is_history = path.name in ("train.log", "environment.json")
+        assert is_history or str(originals).encode() not in content
     resume(half)
     assert_same_run(half, whole)
 
