@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trainer.haystack import get_scheduler, initialize_optimizer, optimize_model
     from trainer.registry import register_optimizer, register_scheduler, register_task
     from trainer.runs.launch import run
+    from trainer.runs.loaded import load
     from trainer.task import JointTask, Task
     from trainer.tasks.pretrained import PretrainedTask
 
@@ -28,6 +29,7 @@ __all__ = [
     "TrainerError",
     "get_scheduler",
     "initialize_optimizer",
+    "load",
     "optimize_model",
     "register_optimizer",
     "register_scheduler",
@@ -41,6 +43,7 @@ _MODULES = {
     "haystack": ["get_scheduler", "initialize_optimizer", "optimize_model"],
     "registry": ["register_optimizer", "register_scheduler", "register_task"],
     "runs.launch": ["run"],
+    "runs.loaded": ["load"],
     "task": ["JointTask", "Task"],
     "tasks.pretrained": ["PretrainedTask"],
 }

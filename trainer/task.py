@@ -5,6 +5,7 @@ Composing a config imports this module, so it does not import torch until a meth
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -48,6 +49,7 @@ class Task(ABC):
     """
 
     splittable: ClassVar[bool] = True  # With False, every step is one pass in one process.
+    _reads_snapshots: ClassVar[bool] = False  # A DataFrame or a Dataset can stand for its files.
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -202,6 +204,22 @@ class Task(ABC):
 
     def _before_reading_input(self, changed_keys: Sequence[str]) -> None:  # noqa: B027
         """`trainer predict`, or `eval` with `task.val`, was given these settings."""
+
+    def _fresh_copy(self, val: str | list[str] | None = None) -> Task:
+        """A copy for `restore` to change. With `val`, it has those files as its validation data."""
+        if val is not None:
+            raise ConfigError(
+                f"{type(self).__name__} was given as an object, and brings its own rows. Make one "
+                'whose dataset("val") gives the new rows, and load the run with that task.'
+            )
+        return copy.copy(self)
+
+    def _predict_each(self, model: Any, inputs: Sequence[Any], sampling: Sampling) -> list[Any]:
+        """What `predict_text` gives for each."""
+        return [self.predict_text(model, each, sampling) for each in inputs]
+
+    def _prepare_tokenizer(self) -> None:  # noqa: B027
+        """Makes the tokenizer do alone what the task has done for it, such as truncating."""
 
     def _before_merging(self) -> None:  # noqa: B027
         """Says that `build_model` is for an export of the whole model."""

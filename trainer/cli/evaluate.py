@@ -6,16 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from trainer.cli.class_tables import as_text, draw_confusions
-from trainer.errors import CheckpointError, ConfigError, DataError
+from trainer.errors import CheckpointError, ConfigError
 from trainer.mirror.contents import is_remote
-from trainer.parallel.device import choose_device
-from trainer.parallel.world import World
 from trainer.runs.folder import RunFolder
-from trainer.runs.loaders import make_loader
-from trainer.runs.overrides import check_held_out, check_same_model
-from trainer.runs.scoring import evaluator_of
+from trainer.runs.scoring import evaluate_run
 from trainer.runs.trained import TrainedRun
-from trainer.training.kernel_flags import kernel_flags
 from trainer.utils.console import log, print_result
 from trainer.utils.files import user_path
 from trainer.utils.formatting import counted, json_safe
@@ -56,25 +51,11 @@ def _evaluate(
     plot: Path | None,
     fields: dict[str, Any],
 ) -> None:
-    trained = TrainedRun.open("eval", run, which, words)
-    config, world = trained.config, World(choose_device(trained.config.device))
-    task, model = trained.load()
-    if config.task.get("val") is not None:
-        task._before_reading_input([*trained.changes])
-    if not (loader := make_loader(task, "val", config, world)):
-        raise DataError("This run has no validation data. Give some with task.val=FILE.")
-    check_held_out(trained, task)
-    check_same_model(trained, task, model, loader)
-    outputs: dict[str, Any] = {}
-    with kernel_flags(config.deterministic):
-        evaluator = evaluator_of(trained, task, model, loader, world)
-        evaluator.on_outputs = outputs.update
-        metrics = evaluator() or {}
-    fields |= {"step": trained.checkpoint.step, "rows": len(loader), **metrics}
-    print(json.dumps(json_safe(fields)), flush=True)
+    scored = evaluate_run(TrainedRun.open("eval", run, which, words))
+    print(json.dumps(json_safe(fields | scored.fields)), flush=True)
     if not (report or plot):
         return
-    if (by_class := task._report_by_class(outputs)) is None:
+    if (by_class := scored.task._report_by_class(scored.outputs)) is None:
         raise ConfigError("--report and --plot need classes, as classify and tag have.")
     if report:
         print_result(f"\n{as_text(by_class)}")

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 
 from trainer.config.overrides import TypedWord, escape, is_path
 from trainer.config.schema import GROUPS, NAMED_GROUPS
+from trainer.data.snapshots import with_snapshots
 from trainer.errors import ConfigError
 
 _KEY = re.compile(r"(\+\+|\+|~)?[\w./@$-]+")
@@ -19,7 +20,7 @@ _KEY = re.compile(r"(\+\+|\+|~)?[\w./@$-]+")
 def words_of(settings: Mapping[str, Any]) -> list[str]:
     """Keys may be dotted or nested, and a group's value picks an option, as in "task": "tag"."""
     flat: dict[str, Any] = {}
-    for key, value in settings.items():
+    for key, value in with_snapshots(settings).items():
         if not isinstance(key, str) or not _KEY.fullmatch(key):
             raise ConfigError(f'{key!r} is not a key. Write settings as {{"optim.lr": 0.01}}.')
         for dotted, each in _keys_of_section(key, _plain_value(value, key)).items():

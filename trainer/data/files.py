@@ -9,6 +9,8 @@ from pathlib import Path
 import xxhash
 
 from trainer.data.checksums import content_checksum
+from trainer.data.saved_datasets import saved_dataset_files
+from trainer.data.snapshots import names_snapshot, snapshot_file
 from trainer.errors import DataError, did_you_mean
 from trainer.utils.console import log, progress
 from trainer.utils.files import refuse_url
@@ -127,9 +129,11 @@ def _expand(entry: str, key: str) -> list[Path]:
     path = Path(os.path.expanduser(entry))  # noqa: PTH111
     if path.exists():
         matches = [path]
+    elif names_snapshot(entry):
+        matches = [snapshot_file(entry, key)]
     else:
         matches = [Path(match) for match in glob.glob(_pattern(path), recursive=True)]  # noqa: PTH207
-    files = sorted({file for match in matches for file in _files_in(match)})
+    files = sorted({file for match in matches for file in _files_in(match, key)})
     if files:
         return files
     if path.is_dir():
@@ -145,16 +149,19 @@ def _pattern(path: Path) -> str:
     return str(Path(glob.escape(str(base))) / path.relative_to(base))
 
 
-def _files_in(path: Path) -> Iterator[Path]:
+def _files_in(path: Path, key: str) -> Iterator[Path]:
     if not path.is_dir():
         yield path
+        return
+    if (shards := saved_dataset_files(path, key)) is not None:
+        yield from shards
         return
     for child in path.iterdir():
         # ~$ starts the lock file that Office keeps beside an open document.
         is_hidden = child.name.startswith((".", "~$")) or child.name in ("__MACOSX", "Thumbs.db")
         leads_back = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
         if not is_hidden and not leads_back:
-            yield from _files_in(child)
+            yield from _files_in(child, key)
 
 
 def _suggestion(path: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from trainer.errors import DataError
-from trainer.utils.console import console, logger_set_to
+from trainer.utils.console import is_watched, logger_set_to
 
 PREFIX = "hf://"
 SECONDS_TO_ANSWER = 15
@@ -34,7 +34,7 @@ def load_dataset(spec: str, key: str, default_split: str) -> Any:
     arguments = dataset_arguments(spec, key, default_split)
     import datasets
 
-    if not console.is_terminal:
+    if not is_watched():
         datasets.disable_progress_bars()
     was_offline = datasets.config.HF_HUB_OFFLINE
     try:

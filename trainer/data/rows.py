@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
 class Column(NamedTuple):
     name: str
-    setting: str  # This config key names the column, as task.label does.
+    setting: str  # This config key names the column, as task.label does. It is empty if none does.
 
 
 @dataclass
@@ -100,10 +100,11 @@ class ColumnRequest:
                 index for index, name in enumerate(names) if fold(name) == fold(wanted)
             ]
             if not matches:
+                fix = f"Set {setting} to one of them." if setting else "Rename one of them."
                 raise MissingColumn(
                     f"{place}: there is no column {wanted!r}. The columns are {listed(names)}."
                     f"{did_you_mean(wanted, (name[:100] for name in names))} "
-                    f"Set {setting} to one of them.{advice}"
+                    f"{fix}{advice}"
                 )
             if len(matches) > 1:
                 raise DataError(

@@ -9,7 +9,7 @@ from typing import Any
 from trainer.data import hub
 from trainer.data.files import SourceFiles, find_files, warn_of_repeats
 from trainer.data.formats import compressed
-from trainer.data.formats.arrow import read_dataset, read_parquet
+from trainer.data.formats.arrow import ARROW_SUFFIXES, read_arrow, read_dataset, read_parquet
 from trainer.data.formats.conll import is_conll, read_conll
 from trainer.data.formats.delimited import looks_like_table, read_delimited
 from trainer.data.formats.documents import format_of_document, starts_as_json
@@ -32,9 +32,10 @@ FORMATS = {
     ".pq": "parquet",
     ".xlsx": "xlsx",
     ".xlsm": "xlsx",
+    **dict.fromkeys(ARROW_SUFFIXES, "arrow"),
 }
 UNREADABLE = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".7z", ".tar"}
-UNREADABLE |= {".tgz", ".arrow", ".feather", ".pkl", ".pickle", ".pdf", ".doc", ".docx"}
+UNREADABLE |= {".tgz", ".pkl", ".pickle", ".pdf", ".doc", ".docx"}
 # Among this many files, small ones share a part, since each part is a folder in the cache.
 MANY_FILES, SMALL_FILE_BYTES = 100, 1 << 20
 
@@ -43,7 +44,7 @@ def format_of(path: Path) -> str:
     is_compressed = path.suffix.lower() in compressed.SUFFIXES
     suffix = Path(path.stem if is_compressed else path.name).suffix.lower()
     kind = FORMATS.get(suffix, "text")
-    if suffix in UNREADABLE or (kind in ("parquet", "xlsx") and is_compressed):
+    if suffix in UNREADABLE or (kind in ("parquet", "arrow", "xlsx") and is_compressed):
         raise DataError(
             f"{path}: {path.suffix} files of this kind cannot be read. Unpack it, or save it as "
             "CSV, TSV, JSON Lines, JSON, Parquet, .xlsx or plain text."
@@ -127,6 +128,8 @@ def _read(path: Path, kind: str, request: ColumnRequest) -> Iterator[Row]:
             return read_json(path, request)
         case "parquet":
             return read_parquet(path, request)
+        case "arrow":
+            return read_arrow(path, request)
         case "xlsx":
             return read_workbook(path, request)
     return read_plain(path, request)

@@ -33,6 +33,21 @@ def peak_memory(device: torch.device) -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
+def memory_in_use(device: torch.device) -> int:
+    """A GPU's peak, as little is held between two steps. On a CPU, what the process holds now."""
+    if device.type != "cpu":
+        return peak_memory(device)
+    import psutil
+
+    return psutil.Process().memory_info().rss
+
+
+def forget_peak_memory(device: torch.device) -> None:
+    """A notebook's earlier run may have needed more of the GPU than the next one will."""
+    if device.type == "cuda" and torch.cuda.max_memory_allocated(device):
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def choose_device(name: str, local_rank: int | None = None, gpus_per_task: int = 0) -> torch.device:
     """`local_rank` is this rank's number on its node, if it is one of several."""
     if name == "auto":

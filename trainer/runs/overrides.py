@@ -38,12 +38,14 @@ _READ_BY = {
 
 
 def check_overrides(command: str, words: Sequence[str], changes: Changes, config: Config) -> None:
-    """Refuses what the settings' roles alone rule out."""
-    if command == "eval":
+    """Refuses what the settings' roles alone rule out. "load" stands for all three commands."""
+    commands = [*_READ_BY] if command == "load" else [command]
+    name = "trainer.load" if command == "load" else f"trainer {command}"
+    if "eval" in commands:
         _refuse_test_data(words, config)
     for key in [*changes, *(key for key in ("run_dir", "resume") if getattr(config, key))]:
-        if not _takes_effect(key, command, config):
-            raise ConfigError(f"{key} has no effect on `trainer {command}`. Remove it.")
+        if not any(_takes_effect(key, each, config) for each in commands):
+            raise ConfigError(f"{key} has no effect on `{name}`. Remove it.")
     for key in _changes_with(Role.DEFINES_MODEL, changes, config):
         # What the arguments of a user's own class do is found by a trial, in `check_same_model`.
         if not is_target(config.task.get(key.split(".")[1])):

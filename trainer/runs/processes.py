@@ -28,11 +28,18 @@ from trainer.runs.request import RunRequest
 from trainer.runs.train import RunResult, train
 from trainer.runs.worker import JOB, RUN_FOLDER, Failure, collect, post
 from trainer.task import Task
-from trainer.utils.console import console, log, logger_set_to, messages
+from trainer.utils.console import (
+    SECONDS_BETWEEN_CELL_UPDATES,
+    console,
+    log,
+    logger_set_to,
+    messages,
+)
+from trainer.utils.notebook import IN_NOTEBOOK, RELAY, CellLine
 from trainer.utils.signals import STOP_SIGNALS
 
 SECONDS_TO_FOLLOW_A_FAILURE = 3
-HANG = "hang"
+HANG, PROGRESS = "hang", "progress"
 
 
 def train_in_processes(
@@ -56,7 +63,7 @@ def run_in_processes(
         # torch's launcher would report each failure a second time.
         torch_log = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
         with logger_set_to(torch_log, logging.CRITICAL), ranks.running():
-            ranks.wait(period=0.05)
+            _wait_for(ranks, mailbox)
         reports = [collect(mailbox, str(rank)) for rank in range(count)]
         folder = collect(mailbox, RUN_FOLDER)
         hang = (mailbox / HANG).read_text("utf-8") if (mailbox / HANG).exists() else None
@@ -75,6 +82,18 @@ def run_in_processes(
         signal.raise_signal(ranks.signal)  # It came before there was anything to save.
         raise SystemExit(128 + ranks.signal)  # The caller ignores that signal.
     raise _first_failure(ranks.statuses, reports, folder)
+
+
+def _wait_for(ranks: "_LocalRanks", mailbox: Path) -> None:
+    """Only the kernel can update a notebook's cell, so it shows rank 0's progress meanwhile."""
+    cell, is_over = CellLine(), False
+    try:
+        while not is_over:
+            is_over = ranks.wait(timeout=SECONDS_BETWEEN_CELL_UPDATES, period=0.05) is not None
+            with suppress(FileNotFoundError):
+                cell.show((mailbox / PROGRESS).read_text("utf-8"))
+    finally:
+        cell.close(stays=True)
 
 
 class _LocalRanks(SubprocessContext):
@@ -144,6 +163,8 @@ def _environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
     variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
     variables[RENDEZVOUS] = f"file://{mailbox / 'rendezvous'}"
     variables[HANG_REPORT] = str(mailbox / HANG)
+    if IN_NOTEBOOK:
+        variables[RELAY] = str(mailbox / PROGRESS)
     if rank:
         variables |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     return variables

@@ -9,6 +9,7 @@ from typing import Any
 from trainer.callback import Callback
 from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import NAMED_GROUPS, Config
+from trainer.data.snapshots import names_snapshot
 from trainer.errors import ConfigError
 from trainer.loggers.base import Sink, Start
 from trainer.loggers.trackers import find_trackers
@@ -86,13 +87,20 @@ def make_task(config: Config) -> Task:
     if options.get(GIVEN_AS_OBJECT):
         raise ConfigError(
             f"This run's task, {name}, was given as an object, so its arguments are not known. "
-            "Pass it again with trainer.run([...], task=...), or name it here with task=custom "
-            f"task.name={name} and its arguments."
+            "Pass it again with trainer.run([...], task=...) or trainer.load(RUN, task=...), or "
+            f"name it here with task=custom task.name={name} and its arguments."
         )
     target = TASKS.resolve(name).target
     if inspect.isclass(target) and inspect.isabstract(target):
         missing = ", ".join(sorted(vars(target)["__abstractmethods__"]))
         raise ConfigError(f"{name} lacks methods that every task needs: {missing}.")
+    for key in options if not getattr(target, "_reads_snapshots", False) else ():
+        if names_snapshot(options[key]):
+            raise ConfigError(
+                f"task.{key} cannot be a DataFrame or a Dataset, since {name} builds its own rows. "
+                "Give the data to the constructor of a Task of your own, and pass that task as "
+                "trainer.run(settings, task=...)."
+            )
     if "seed" in parameters_of(target):
         options.setdefault("seed", config.seed)
     options = check_arguments(target, _without_newer_settings(options, target), "task")

@@ -23,6 +23,7 @@ from trainer.training.state import Training
 from trainer.training.step import Choices
 from trainer.utils.console import console, log
 from trainer.utils.formatting import counted, duration, named_values, shown
+from trainer.utils.notebook import HAS_CELL
 from trainer.utils.parameters import count_parameters
 from trainer.utils.validation import parameters_of
 
@@ -126,7 +127,12 @@ def _next_commands(summary: Summary, config: Config, task: Task | None) -> list[
     name = str(summary.run_dir)
     name = f"./{name}" if name in ("auto", "null") or name[0] in "-'\"" else name
     folder, trainer, commands = shlex.quote(name), program(), []
-    if config.task.get(GIVEN_AS_OBJECT):
+    if HAS_CELL:
+        again = ", task=..." if config.task.get(GIVEN_AS_OBJECT) else ""
+        if summary.status == "stopped":
+            commands.append(f"trainer.run({ {'resume': name} }{again})")
+        commands.append(f"trainer.load({name!r}{again})")
+    elif config.task.get(GIVEN_AS_OBJECT):
         if summary.status == "stopped":
             commands.append(f"trainer.run([{f'resume={name}'!r}], task=...)")
     elif summary.status == "stopped":

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from trainer.config.schema import seconds_in
 from trainer.config.yaml_files import as_yaml
@@ -12,6 +13,7 @@ from trainer.errors import ConfigError, TrainerError, TrainingFailed, in_words
 from trainer.loggers.base import Sink, Start
 from trainer.loggers.history import History
 from trainer.loggers.terminal import Terminal
+from trainer.parallel.device import forget_peak_memory, memory_in_use
 from trainer.parallel.hangs.watchdog import Watchdog, watching
 from trainer.parallel.world import World, join
 from trainer.runs.build import build, calibrate
@@ -38,6 +40,7 @@ from trainer.utils.console import Messages, log, messages
 from trainer.utils.files import writing_to
 from trainer.utils.heartbeat import long_job
 from trainer.utils.memory import collected_rarely
+from trainer.utils.notebook import IN_NOTEBOOK
 from trainer.utils.signals import stop_signals_handled_by
 
 
@@ -64,6 +67,7 @@ def train(
         watching(config.parallel.timeout, world) as watchdog,
         ExitStack() as locks,
     ):
+        forget_peak_memory(world.device)
         with long_job("opening the run's folder"):
             claimed = world.on_main(lambda: ClaimedFolder.claim(request, locks))
         limit, mirroring = config.train.time_limit, Mirroring(request, claimed)
@@ -143,7 +147,8 @@ def _run_loop(
         start = Start(folder.path, config.saved(), step, is_in_sync)
         with writing_to(folder.path):
             trackers = [tracker(start) for tracker in recipes.trackers]
-            terminal = Terminal(step, total, min(total, config.train.stop_after or total))
+            last_step = min(total, config.train.stop_after or total)
+            terminal = Terminal(step, total, last_step, partial(memory_in_use, world.device))
             sinks.extend([History(folder.path), *trackers, terminal])
         mirroring.start()
 
@@ -163,6 +168,10 @@ def _run_loop(
             _record_failure(watchdog.verdict or error, write_summary, saver)
             if loop.stopped_for_lost_folder:
                 rescue(training, saver)
+            raise
+        except KeyboardInterrupt:
+            if IN_NOTEBOOK:  # The kernel lives on, and its next run must not meet this one's write.
+                saver.store.wait()
             raise
         finally:
             with long_job("closing the trackers"):

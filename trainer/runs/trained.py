@@ -1,8 +1,8 @@
-"""Opens a run after training, for `trainer eval`, `predict` and `export`."""
+"""Opens a run after training, for `trainer eval`, `predict`, `export` and `trainer.load`."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -12,12 +12,14 @@ from trainer.checkpoint.locate import find_weights, is_checkpoint
 from trainer.checkpoint.weights import final_weights
 from trainer.config.changes import Changes
 from trainer.config.compose import compose
+from trainer.config.overrides import TypedWord, escape
 from trainer.config.schema import Config
+from trainer.errors import ConfigError
 from trainer.mirror.contents import is_remote, split_checkpoint
 from trainer.parallel.device import choose_device
 from trainer.runs.build import build_model
 from trainer.runs.overrides import check_overrides
-from trainer.runs.recipes import make_task
+from trainer.runs.recipes import GIVEN_AS_OBJECT, make_task
 from trainer.runs.request import config_of_checkpoint
 from trainer.task import Task
 from trainer.training.precision import check_precision
@@ -33,13 +35,22 @@ class TrainedRun:
     checkpoint: Checkpoint
     config: Config
     run: str  # It is the folder or URL that holds all the run's checkpoints.
+    words: tuple[str, ...] = ()
+    given_task: Task | None = None  # It stands for a task that the config cannot build.
 
     @classmethod
-    def open(cls, command: str, run: str, which: str | None, words: Sequence[str]) -> "TrainedRun":
+    def open(
+        cls,
+        command: str,
+        run: str,
+        which: str | None,
+        words: Sequence[str],
+        task: Task | None = None,
+    ) -> "TrainedRun":
         checkpoint = find_weights(run, which)
-        saved = config_of_checkpoint(checkpoint)
-        saved["device"] = "auto"  # The weights may be used on another machine.
-        trained = cls(checkpoint, compose(words, saved=saved), _run_of(run))
+        trained = cls(checkpoint, _config_of(checkpoint, words), _run_of(run), tuple(words), task)
+        if task is not None:
+            _check_given_task(task, trained)
         check_overrides(command, words, trained.changes, trained.config)
         if command != "export":
             amp, device = trained.config.amp, choose_device(trained.config.device)
@@ -57,12 +68,23 @@ class TrainedRun:
     def changes(self) -> Changes:
         return Changes.between(self.saved["config"], self.config)
 
-    def load(self, merging: bool = False) -> tuple[Task, nn.Module]:
-        """`merging` is for an export of the whole model, and not of its adapters."""
-        task = make_task(self.config)
+    def with_validation(self, files: str | list[str]) -> "TrainedRun":
+        """As if the command had also said task.val=FILES."""
+        if self.given_task:
+            return replace(self, given_task=self.given_task._fresh_copy(files))
+        words = (*self.words, TypedWord.of("task.val", escape(files)))
+        return replace(self, config=_config_of(self.checkpoint, words), words=words)
+
+    def restored_task(self) -> Task:
+        task = self.given_task._fresh_copy() if self.given_task else make_task(self.config)
         task.restore(self.checkpoint.read("assets"))
         if hasattr(task, "load_state_dict") and "task" in self.checkpoint.parts:
             task.load_state_dict(self.checkpoint.read("task"))
+        return task
+
+    def load(self, merging: bool = False) -> tuple[Task, nn.Module]:
+        """`merging` is for an export of the whole model, and not of its adapters."""
+        task = self.restored_task()
         if merging:
             task._before_merging()
         # A user's own export may do what a weight that is still in its file cannot.
@@ -74,6 +96,23 @@ class TrainedRun:
         task._tie_as_in_checkpoint(model, weights)
         load_exactly(task, model, weights, "Remove the overrides that change the model.")
         return task, model.eval()
+
+
+def _config_of(checkpoint: Checkpoint, words: Sequence[str]) -> Config:
+    # The weights may be used on another machine.
+    return compose(words, saved=config_of_checkpoint(checkpoint) | {"device": "auto"})
+
+
+def _check_given_task(task: Task, trained: TrainedRun) -> None:
+    if not isinstance(task, Task):
+        raise ConfigError(f"task must be an instance of a trainer.Task subclass, not {task!r}.")
+    section = trained.saved["config"]["task"]
+    if section.keys() - {"name", GIVEN_AS_OBJECT}:
+        raise ConfigError("This run's config has its task's settings. Leave out task=.")
+    if (name := section["name"].rpartition(".")[2]) != type(task).__name__:
+        raise ConfigError(f"This run's task is {name}, not {type(task).__name__}.")
+    for key in (key for key in trained.changes if key.startswith("task.")):
+        raise ConfigError(f"{key} has no effect on a task that is given as an object.")
 
 
 def _run_of(run: str) -> str:

@@ -29,6 +29,7 @@ Ramp = Annotated[int, Rule("a whole number of at least 2", lambda value: value >
 
 class CharLM(Task):
     per_task_key = "char_lm"
+    _reads_snapshots = True
 
     def __init__(
         self,
@@ -47,11 +48,14 @@ class CharLM(Task):
         mix: Annotated[dict[str, Any] | None, Role.SOURCES] = None,
         test: Annotated[str | list[str] | None, Role.PATH, Role.TRAINING_ONLY] = None,
     ) -> None:
+        from trainer.data.snapshots import with_snapshots
         from trainer.tasks.characters.mixture import MixedCorpus
         from trainer.tasks.characters.model import Shape
         from trainer.tasks.characters.text import Corpus, held_out_share
         from trainer.tasks.mix import read_mix
 
+        given = {"train": train, "val": val, "test": test, "mix": mix}
+        train, val, test, mix = with_snapshots(given, "task").values()
         rotary = positions == "rotary"
         if width % (multiple := 2 * heads if rotary else heads):
             raise ConfigError(f"With {heads} heads, task.width must be a multiple of {multiple}.")

@@ -136,11 +136,14 @@ class Classify(RowClassifier):
         self._refuse_sampling(sampling)
         return predict(model, self.preprocessor, rows, self.objective, self._gives_all_scores)
 
-    def export(self, model: Any, folder: Path, adapter: bool) -> None:
+    def _prepare_tokenizer(self) -> None:
+        super()._prepare_tokenizer()
         # A pipeline should pad and truncate as training did.
         self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(self.model_source.pad_id)
         self.tokenizer.padding_side = "left" if self.preprocessor.pads_left else "right"
         self.tokenizer.model_max_length = self.preprocessor.token_limit
+
+    def export(self, model: Any, folder: Path, adapter: bool) -> None:
         if self._is_multi_label:
             names, thresholds = self.objective.names, self.objective.thresholds
             model.config.thresholds = dict(zip(names, thresholds, strict=True))

@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from trainer.config.roles import Role
 from trainer.data.rows import Column, Row, with_answer
+from trainer.data.to_arrow import image_bytes, is_image
 from trainer.errors import ConfigError
 from trainer.task import Sampling
 from trainer.tasks.labelling import RowClassifier
 from trainer.utils.console import progress
+from trainer.utils.files import user_path
 from trainer.utils.validation import Rule
 
 if TYPE_CHECKING:
@@ -96,17 +99,21 @@ class ClassifyImages(RowClassifier):
         from trainer.utils.batches import to_device
 
         self._refuse_sampling(sampling)
-        batch = self.collate([self.preprocessor.example(row) for row in rows])
-        logits = self.objective.logits(model.eval(), to_device(batch, model.device))
-        return self.objective.answers(logits.detach().cpu(), self._gives_all_scores)
+        answers = []
+        for start in range(0, len(rows), IMAGES_PER_PREDICTION):
+            some = rows[start : start + IMAGES_PER_PREDICTION]
+            batch = self.collate([self.preprocessor.example(row) for row in some])
+            logits = self.objective.logits(model.eval(), to_device(batch, model.device))
+            answers += self.objective.answers(logits.detach().cpu(), self._gives_all_scores)
+        return answers
 
-    def predict_text(self, model: Any, text: str, sampling: Sampling) -> dict[str, Any]:
-        """The prompt is the path of one image."""
-        from trainer.tasks.images.files import FileSource
-        from trainer.utils.files import user_path
-
-        path = user_path(text)
-        return self.predict_rows(model, [Row(FileSource(str(path)), 1, [path], {})], sampling)[0]
+    def _cells_of_prompt(self, prompt: Any) -> list[Any]:
+        """The prompt is the path of one image, or from Python the image itself."""
+        if is_image(prompt):
+            return [image_bytes(prompt)]
+        if not isinstance(prompt, str | Path):
+            raise ConfigError(f"Give a path or a Pillow image, not a {type(prompt).__name__}.")
+        return [user_path(prompt)]
 
     def predict_file(self, model: Any, path: str, sampling: Sampling) -> Iterator[dict[str, Any]]:
         from trainer.tasks.images.files import image_rows

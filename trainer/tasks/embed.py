@@ -152,9 +152,12 @@ class Embed(JointTask, PretrainedTask):
                 return
         raise refusals[0]
 
-    def export(self, model: Any, folder: Path, adapter: bool) -> None:
+    def _prepare_tokenizer(self) -> None:
+        super()._prepare_tokenizer()
         self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(self.model_source.pad_id)
         self.tokenizer.padding_side = "right"
+
+    def export(self, model: Any, folder: Path, adapter: bool) -> None:
         super().export(model, folder, adapter)
         width = model.config.get_text_config().hidden_size
         self.preprocessor.pooling.write(folder, width, self.preprocessor.token_limit)

@@ -16,10 +16,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from trainer.config.roles import OlderRuns, Role
 from trainer.data.rows import Column, ColumnRequest, Row, RowSource, with_answer
+from trainer.data.to_arrow import plain_cell
 from trainer.errors import CheckpointError, ConfigError
 from trainer.task import Sampling, Task
 from trainer.tasks.hf.columns import OptionalColumn, check_named_columns
 from trainer.tasks.older_subclasses import WithNewerSettings, refuse_moved_methods
+from trainer.utils.console import progress
 from trainer.utils.validation import Count, Fraction, Positive
 
 if TYPE_CHECKING:
@@ -60,6 +62,7 @@ class PretrainedTask(WithNewerSettings, Task):
 
     per_task_key: ClassVar[str] = "pretrained"
     trains_head: ClassVar[bool] = False  # Under LoRA, the model's head then trains in full.
+    _reads_snapshots: ClassVar[bool] = True
 
     model: Annotated[str, Role.PATH, Role.BASE_MODEL]
     train: Annotated[str | list[str] | None, Role.PATH, Role.LABELLED_DATA] = None
@@ -87,6 +90,7 @@ class PretrainedTask(WithNewerSettings, Task):
         from trainer.tasks.hf.model import ModelLoader
 
         refuse_moved_methods(type(self))
+        self._snapshot_tables()
         if not self.model.strip():
             raise ConfigError("task.model is empty. Give a Hugging Face name or a folder.")
         if self.val is not None and self.val_fraction is not None:
@@ -113,6 +117,16 @@ class PretrainedTask(WithNewerSettings, Task):
         self.splits = MixedSplits.around(self._make_splits(), mix) if mix else self._make_splits()
         self._restored: dict[str, Any] = {}
         self._resumed_source: str | None = None
+
+    def _snapshot_tables(self) -> None:
+        """A task that is made in Python may be given DataFrames and Datasets itself."""
+        from trainer.data.snapshots import with_snapshots
+
+        given = {"train": self.train, "val": self.val}
+        given |= {key: self._setting(key) for key in ("test", "mix")}
+        for key, value in with_snapshots(given, "task").items():
+            if value is not given[key]:
+                setattr(self, key, value)
 
     def _read_mix(self) -> SourceTasks | None:
         from trainer.tasks.hf.sources import SourceTasks
@@ -342,15 +356,35 @@ class PretrainedTask(WithNewerSettings, Task):
         )
 
     def predict_text(self, model: Any, text: str, sampling: Sampling) -> str | dict[str, Any]:
-        reads_pairs = len(self.preprocessor.input_columns) == 2
-        texts = text.split("\t") if reads_pairs else [text]
-        if reads_pairs and len(texts) != 2:
+        row = Row(RowSource("--prompt"), 1, self._cells_of_prompt(text), {})
+        return _text_alone(self.predict_rows(model, [row], sampling)[0])
+
+    def _predict_each(self, model: Any, inputs: Sequence[Any], sampling: Sampling) -> list[Any]:
+        from trainer.tasks.hf.tokens import in_batches
+
+        if type(self).predict_text is not PretrainedTask.predict_text:
+            return super()._predict_each(model, inputs, sampling)
+        origin = RowSource("list", "position")
+        answers: list[Any] = []
+        rows = (Row(origin, at, self._cells_of_prompt(each), {}) for at, each in enumerate(inputs))
+        with progress("Predicting", len(inputs)) as advance:
+            for batch in in_batches(rows):
+                answers += map(_text_alone, self.predict_rows(model, batch, sampling))
+                advance(len(batch))
+        return answers
+
+    def _cells_of_prompt(self, prompt: Any) -> list[Any]:
+        """From Python, a prompt may also be a pair, a sentence's words or a chat's messages."""
+        prompt = plain_cell(prompt)
+        if len(self.preprocessor.input_columns) != 2:
+            return [prompt]
+        texts = prompt.split("\t") if isinstance(prompt, str) else prompt
+        if not isinstance(texts, list) or len(texts) != 2:
             raise ConfigError(
                 "This run reads pairs of texts. Put one tab between the two in --prompt, or give "
-                "a file with --input."
+                "a file with --input. From Python, give a list of pairs."
             )
-        (answer,) = self.predict_rows(model, [Row(RowSource("--prompt"), 1, texts, {})], sampling)
-        return answer["text"] if answer.keys() == {"text"} else answer
+        return texts
 
     def predict_file(self, model: Any, path: str, sampling: Sampling) -> Iterator[dict[str, Any]]:
         columns = self.preprocessor.input_columns, self.preprocessor.optional_columns
@@ -378,7 +412,26 @@ class PretrainedTask(WithNewerSettings, Task):
     def _before_merging(self) -> None:
         self.model_loader.base_dtype = "fp32"
 
-    def export(self, model: Any, folder: Path, adapter: bool) -> None:
+    def _fresh_copy(self, val: str | list[str] | None = None) -> Task:
+        task = copy.copy(self)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(task, name)
+        if self._source_tasks:
+            vars(task).update(self._source_tasks.inherited)
+        if val is not None:
+            task.val, task.val_fraction = val, None
+        task.__post_init__()
+        return task
+
+    def _prepare_tokenizer(self) -> None:
         for preprocessor in self.splits.preprocessors():
             preprocessor.prepare_export()
+
+    def export(self, model: Any, folder: Path, adapter: bool) -> None:
+        self._prepare_tokenizer()
         self.model_loader.export(model, folder, adapter)
+
+
+def _text_alone(answer: dict[str, Any]) -> str | dict[str, Any]:
+    return answer["text"] if answer.keys() == {"text"} else answer

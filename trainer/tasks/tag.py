@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from trainer.config.roles import Role
@@ -71,9 +70,9 @@ class Tag(LabellingTask):
         self._refuse_sampling(sampling)
         return find_entities(model, self.preprocessor, rows, self.objective)
 
-    def export(self, model: Any, folder: Path, adapter: bool) -> None:
+    def _prepare_tokenizer(self) -> None:
+        super()._prepare_tokenizer()
         self.tokenizer.model_max_length = self.preprocessor.token_limit
-        super().export(model, folder, adapter)
 
 
 TASK = Tag

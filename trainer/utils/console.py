@@ -1,4 +1,4 @@
-"""Progress on stderr: a live bar on a terminal, plain lines anywhere else."""
+"""Progress on stderr: a live bar on a terminal or in a notebook, plain lines anywhere else."""
 
 import logging
 import os
@@ -20,6 +20,7 @@ from rich.progress import (
 
 from trainer.utils.formatting import visible
 from trainer.utils.heartbeat import beat
+from trainer.utils.notebook import HAS_CELL, IN_NOTEBOOK, STARTED_BY_NOTEBOOK, CellLine, text_bar
 
 log = logging.getLogger("trainer")
 
@@ -38,9 +39,25 @@ class _Stderr(Console):
 
 
 # Users' text is never read as markup, and lines are left whole so that commands can be pasted.
-console = _Stderr(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = _Stderr(
+    stderr=not IN_NOTEBOOK,  # A notebook shows all of stderr in the colour of errors.
+    markup=False,
+    highlight=False,
+    emoji=False,
+    soft_wrap=True,
+    force_jupyter=False,  # Each line would otherwise be an output of its own.
+    force_terminal=False if IN_NOTEBOOK or STARTED_BY_NOTEBOOK else None,
+    color_system="standard" if IN_NOTEBOOK else "auto",
+    width=100 if IN_NOTEBOOK else None,
+)
 
 SECONDS_BETWEEN_PLAIN_LINES = 10
+SECONDS_BETWEEN_CELL_UPDATES = 0.5
+
+
+def is_watched() -> bool:
+    """Whether somebody sees stderr as it is written, so that a download may show its own bar."""
+    return console.is_terminal or IN_NOTEBOOK
 
 
 def live_bar(*columns: ProgressColumn, auto_refresh: bool = True) -> Progress:
@@ -74,17 +91,28 @@ def progress(what: str, total: int | None) -> Iterator[Callable[[int], None]]:
             yield advance_bar
         return
 
+    # A job that is over before its first line leaves no trace.
     done, last_line = 0, time.monotonic()
+    cell = CellLine() if HAS_CELL and log.isEnabledFor(logging.INFO) else None
+    wait = SECONDS_BETWEEN_CELL_UPDATES if cell else SECONDS_BETWEEN_PLAIN_LINES
 
     def advance(amount: int) -> None:
         nonlocal done, last_line
         beat()
         done += amount
-        if time.monotonic() - last_line >= SECONDS_BETWEEN_PLAIN_LINES:
-            last_line = time.monotonic()
-            log.info("%s: %s", what, f"{done / total:.0%}" if total else f"{done:,}")
+        if time.monotonic() - last_line < wait:
+            return
+        last_line, share = time.monotonic(), f"{done / total:.0%}" if total else f"{done:,}"
+        if cell:
+            cell.show(f"{text_bar(done, total)} {share}  {what}" if total else f"{what}: {share}")
+        else:
+            log.info("%s: %s", what, share)
 
-    yield advance
+    try:
+        yield advance
+    finally:
+        if cell:
+            cell.close()
 
 
 class Messages(logging.Handler):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,17 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from trainer.data.cache import CachedPages, cached
+from trainer.data.cells import text_of
 from trainer.data.files import SourceFiles, find_files
+from trainer.data.formats.arrow import ARROW_SUFFIXES, read_arrow
 from trainer.data.formats.text import open_text
 from trainer.data.pages import SUFFIX, PageWriter
+from trainer.data.rows import Column, ColumnRequest
 from trainer.errors import DataError
 from trainer.utils.console import log, progress
 
 UNKNOWN = -1  # It stands for padding or a character that the model lacks, and has no loss.
-CHUNK = 1 << 20
+CHUNK, ROWS_PER_CHUNK = 1 << 20, 1000
 MOST_CHARACTERS_HELD = 1 << 22  # A text this short is read at once, which makes its rows quicker.
 
 
@@ -181,16 +185,27 @@ class Corpus:
             )
 
 
+def chunks_of(path: Path) -> Iterator[str]:
+    """A file's text. That of a DataFrame or a Dataset is its column `text`, a row to a line."""
+    if path.suffix.lower() not in ARROW_SUFFIXES:
+        with open_text(path) as file:
+            yield from iter(partial(file.read, CHUNK), "")
+        return
+    rows = read_arrow(path, ColumnRequest([Column("text", "")]))
+    texts = (text_of(row.values[0], row, "text") for row in rows)
+    lines = (text if text.endswith("\n") else f"{text}\n" for text in texts)
+    yield from iter(lambda: "".join(islice(lines, ROWS_PER_CHUNK)), "")
+
+
 def _prepare_files(
     paths: list[Path], sources: SourceFiles, name: str, key: str, folder: Path
 ) -> None:
     def chunks() -> Iterator[str]:
         last = "\n"
         for path in paths:
-            with open_text(path) as file:
-                yield "" if last.endswith("\n") else "\n"  # Each file starts on a new line.
-                while chunk := file.read(CHUNK):
-                    yield (last := chunk)
+            yield "" if last.endswith("\n") else "\n"  # Each file starts on a new line.
+            for chunk in chunks_of(path):
+                yield (last := chunk)
 
     with sources.unchanged():
         _prepare(chunks, name, key, folder)

@@ -5,9 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from trainer.data.files import find_files
-from trainer.data.formats.text import open_text
 from trainer.data.viewer import RowViewer, ShownRow
-from trainer.tasks.characters.text import CHUNK, UNKNOWN, Blocks, Corpus
+from trainer.tasks.characters.text import CHUNK, UNKNOWN, Blocks, Corpus, chunks_of
 
 
 class BlockViewer(RowViewer):
@@ -35,8 +34,7 @@ class BlockViewer(RowViewer):
         counts = {}
         for path in find_files(self.corpus.train, "task.train") if self.corpus.train else ():
             breaks, last = 0, "\n"
-            with open_text(path) as file:
-                while chunk := file.read(CHUNK):
-                    breaks, last = breaks + chunk.count("\n"), chunk[-1]
+            for chunk in chunks_of(path):
+                breaks, last = breaks + chunk.count("\n"), chunk[-1]
             counts[str(path)] = breaks if last == "\n" else breaks + 1
         return counts

@@ -12,7 +12,7 @@ from trainer.data.files import checksum
 from trainer.data.hub import first_line, is_reachable, quiet_hub, why_unavailable
 from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.tasks.hf.config_changes import with_changes
-from trainer.utils.console import console
+from trainer.utils.console import is_watched
 
 # What decides the tokens of a text, besides the tokenizer's own rules.
 TOKENIZER_SETTINGS = (
@@ -23,7 +23,7 @@ TOKENIZER_SETTINGS = (
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Holds back transformers' reports and bars, except that of a download on a terminal."""
+    """Holds back transformers' reports and bars, except that of a download that is watched."""
     from huggingface_hub import utils as hub
     from transformers.utils import logging
 
@@ -31,7 +31,7 @@ def quiet() -> Iterator[None]:
     logging.set_verbosity_error()
     if had_bars:
         logging.disable_progress_bar()
-        if console.is_terminal:
+        if is_watched():
             hub.enable_progress_bars()
     try:
         with quiet_hub():

@@ -30,7 +30,7 @@ class SourceTasks:
         self.sources = read_mix(task.mix, type(task), task.train, {"predict": bool})
         self.main = _take_main(self.sources)
         keys = {key for source in self.sources.values() for key in _reading_keys(source)}
-        self._inherited = {key: getattr(task, key, None) for key in keys}
+        self.inherited = {key: getattr(task, key, None) for key in keys}
         defaults = {field.name: field.default for field in fields(task)}
         for key in sorted({*keys, "val_fraction"} & defaults.keys()):
             if getattr(task, key) != defaults[key]:
@@ -84,7 +84,7 @@ class SourceTasks:
         return task
 
     def _reading_settings(self, source: MixSource) -> dict[str, Any]:
-        return self._inherited | {key: source.settings[key] for key in _reading_keys(source)}
+        return self.inherited | {key: source.settings[key] for key in _reading_keys(source)}
 
 
 def _reading_keys(source: MixSource) -> set[str]:

@@ -204,8 +204,10 @@ def _warn_of_shared(train: Images, rows: list[Row], checksums: list[str], key: s
 
 
 def _name_of(row: Row) -> str:
+    if isinstance(row.values[0], bytes):
+        return row.place
     path = str(row.values[0])
-    return path if row.place == path else f"{row.place}: {path}"
+    return path if row.origin.name in (path, "--prompt") else f"{row.place}: {path}"
 
 
 def _place_of(row: Row) -> str:
