@@ -62,7 +62,7 @@ def choose_device(name: str, local_rank: int | None = None, gpus_per_task: int =
     if local_rank is not None and device.index is not None:
         raise ConfigError(f"device={name} would put every process on one GPU. Use device=cuda.")
     index, count = device.index or local_rank or 0, torch.cuda.device_count()
-    if count == gpus_per_task:  # The rank sees only its own.
+    if gpus_per_task and count == gpus_per_task:  # The rank sees only its own.
         index = 0
     if index >= count:
         raise ConfigError(
