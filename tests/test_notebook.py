@@ -102,8 +102,9 @@ def test_the_example_runs_from_top_to_bottom(kernel, folder):
     assert [error for outputs in shown for error in errors(outputs)] == []
     assert [bar.split()[1] for bar in bars(shown[1]) + bars(shown[2])] == ["10/30", "30/30"]
     assert "trainer.run({'resume': 'outputs/" in printed(shown[1])
-    by_hand, exported = (ast.literal_eval(each[-1].data["text/plain"]) for each in shown[-2:])
-    assert exported[0]["label"] == by_hand
+    by_hand = ast.literal_eval(shown[-2][-1].data["text/plain"])
+    assert kernel.value("done.predict('I need a new PIN')['label']") == by_hand
+    assert list(folder.glob("outputs/*/*/exported/model.safetensors"))
     assert kernel.value("stopped.status, summary.status") == ("stopped", "finished")
 
 

@@ -205,7 +205,7 @@ class Task(ABC):
     def _before_reading_input(self, changed_keys: Sequence[str]) -> None:  # noqa: B027
         """`trainer predict`, or `eval` with `task.val`, was given these settings."""
 
-    def _fresh_copy(self, val: str | list[str] | None = None) -> Task:
+    def _copy_for_restoring(self, val: str | list[str] | None = None) -> Task:
         """A copy for `restore` to change. With `val`, it has those files as its validation data."""
         if val is not None:
             raise ConfigError(
@@ -214,11 +214,13 @@ class Task(ABC):
             )
         return copy.copy(self)
 
-    def _predict_each(self, model: Any, inputs: Sequence[Any], sampling: Sampling) -> list[Any]:
+    def _answer_each_prompt(
+        self, model: Any, inputs: Sequence[Any], sampling: Sampling
+    ) -> list[Any]:
         """What `predict_text` gives for each."""
         return [self.predict_text(model, each, sampling) for each in inputs]
 
-    def _prepare_tokenizer(self) -> None:  # noqa: B027
+    def _set_tokenizer_as_exported(self) -> None:  # noqa: B027
         """Makes the tokenizer do alone what the task has done for it, such as truncating."""
 
     def _before_merging(self) -> None:  # noqa: B027

@@ -72,7 +72,7 @@ def test_what_user_code_prints_outlasts_the_bar(tmp_path, to_file):
     words.append(f"callbacks.a._target_={__name__}.Chatty")
     with (tmp_path / "out.txt").open("w") as file:
         shown = on_a_terminal(["-m", "trainer", *words], tmp_path, file if to_file else None)
-    assert b"ms/step" in shown
+    assert re.search(rb"grad [\d.]+  \d\.\d GB  \d+ ms/step  \d+s left", shown)
     lines = (tmp_path / "out.txt").read_text().splitlines() if to_file else screen(shown.decode())
     printed = [line for line in lines if re.search("said|evaluating|unfinished", line)]
     assert printed[-6:] == [
@@ -89,7 +89,9 @@ def test_a_piped_line_has_its_own_steps_loss(tmp_path, capsys, monkeypatch, seco
 
     monkeypatch.setattr(terminal, "SECONDS_BETWEEN_PLAIN_LINES", seconds)
     train_object(Spoilt(val_rows=0), tmp_path, *QUICK, "train.steps=5", "log.every=1")
-    shown = dict(re.findall(r"step (\d)/5  (.*?)  lr", capsys.readouterr().err))
+    printed = capsys.readouterr().err
+    assert f"grad norm {records(tmp_path, 'grad_norm')[5]:.3g}  memory " in printed
+    shown = dict(re.findall(r"step (\d)/5  (.*?)  lr", printed))
     assert list(shown) == (["1", "5"] if seconds else list("12345"))
     losses = records(tmp_path, "train/loss")
     for step, text in shown.items():

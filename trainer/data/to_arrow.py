@@ -44,8 +44,8 @@ def arrow_rows(table: Any, kind: str, key: str) -> ArrowRows:
 
 def plain_cell(value: Any) -> Any:
     """One value as a reader of files would give it, with lists for arrays and tuples."""
-    if isinstance(value, str) or _is_missing(value):
-        return value if isinstance(value, str) else None
+    if _is_missing(value):
+        return None
     return json.loads(json.dumps(value, default=_refusing_objects))
 
 
@@ -102,7 +102,8 @@ def _array(column: Any) -> Any:
     if getattr(getattr(column, "dtype", None), "kind", "O") in "biuf":
         with suppress(pa.ArrowException, TypeError):  # A sparse column has no such conversion.
             return pa.array(column, from_pandas=True)
-    cells = [None if _is_missing(cell) else cell for cell in column]
+    listed = column if isinstance(column, list) else column.tolist()
+    cells = [None if _is_missing(cell) else cell for cell in listed]
     filled = [cell for cell in cells if cell is not None]
     if all(isinstance(cell, str) for cell in filled):
         with suppress(UnicodeEncodeError):  # If that row is read, it is refused by its position.
@@ -118,10 +119,10 @@ def _array(column: Any) -> Any:
 
 
 def _is_missing(cell: Any) -> bool:
-    if isinstance(cell, str):
+    if isinstance(cell, str | list | dict):
         return False
     pandas = sys.modules.get("pandas")
-    if pandas and pandas.isna(cell) is True:  # For a list, it gives an array.
+    if pandas and pandas.isna(cell) is True:  # For an array, it gives an array.
         return True
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 

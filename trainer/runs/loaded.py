@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.mappings import words_of
+from trainer.config.overrides import is_path
 from trainer.data.snapshots import snapshot, table_kind, temporary_snapshot, with_snapshots
+from trainer.data.table import FORMATS
 from trainer.data.to_arrow import is_image
 from trainer.errors import ConfigError
 from trainer.parallel.device import choose_device
@@ -118,7 +120,7 @@ class LoadedRun:
         """It is not the predictor's task, so it needs no weights, and is the caller's to change."""
         with self._as_a_command():
             task = self._trained.restored_task()
-            task._prepare_tokenizer()
+            task._set_tokenizer_as_exported()
         return task
 
     @contextmanager
@@ -139,12 +141,17 @@ def _as_files(rows: Any) -> str | list[str]:
 
 
 def _answers(task: Task, model: Any, inputs: Any, sampling: Sampling) -> Any:
+    if isinstance(inputs, str) and Path(inputs).suffix.lower() in FORMATS and is_path(inputs):
+        raise ConfigError(
+            f"{inputs} names a file. For its rows, give Path({inputs!r}). For the answer to this "
+            "very text, put it in a list."
+        )
     if isinstance(inputs, str) or is_image(inputs):
-        return task._predict_each(model, [inputs], sampling)[0]
+        return task._answer_each_prompt(model, [inputs], sampling)[0]
     if isinstance(inputs, os.PathLike):
         return list(task.predict_file(model, os.fspath(inputs), sampling))
     if not (table_kind(inputs) or _are_rows(inputs := _as_list(inputs))):
-        return task._predict_each(model, inputs, sampling)
+        return task._answer_each_prompt(model, inputs, sampling)
     if not task._reads_snapshots:
         raise ConfigError(
             f"{type(task).__name__} reads its own files. Give predict a Path, or a list of texts."

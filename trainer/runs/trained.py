@@ -71,12 +71,12 @@ class TrainedRun:
     def with_validation(self, files: str | list[str]) -> "TrainedRun":
         """As if the command had also said task.val=FILES."""
         if self.given_task:
-            return replace(self, given_task=self.given_task._fresh_copy(files))
+            return replace(self, given_task=self.given_task._copy_for_restoring(files))
         words = (*self.words, TypedWord.of("task.val", escape(files)))
         return replace(self, config=_config_of(self.checkpoint, words), words=words)
 
     def restored_task(self) -> Task:
-        task = self.given_task._fresh_copy() if self.given_task else make_task(self.config)
+        task = self.given_task._copy_for_restoring() if self.given_task else make_task(self.config)
         task.restore(self.checkpoint.read("assets"))
         if hasattr(task, "load_state_dict") and "task" in self.checkpoint.parts:
             task.load_state_dict(self.checkpoint.read("task"))

@@ -136,8 +136,8 @@ class Classify(RowClassifier):
         self._refuse_sampling(sampling)
         return predict(model, self.preprocessor, rows, self.objective, self._gives_all_scores)
 
-    def _prepare_tokenizer(self) -> None:
-        super()._prepare_tokenizer()
+    def _set_tokenizer_as_exported(self) -> None:
+        super()._set_tokenizer_as_exported()
         # A pipeline should pad and truncate as training did.
         self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(self.model_source.pad_id)
         self.tokenizer.padding_side = "left" if self.preprocessor.pads_left else "right"

@@ -152,8 +152,8 @@ class Embed(JointTask, PretrainedTask):
                 return
         raise refusals[0]
 
-    def _prepare_tokenizer(self) -> None:
-        super()._prepare_tokenizer()
+    def _set_tokenizer_as_exported(self) -> None:
+        super()._set_tokenizer_as_exported()
         self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(self.model_source.pad_id)
         self.tokenizer.padding_side = "right"
 

@@ -359,11 +359,13 @@ class PretrainedTask(WithNewerSettings, Task):
         row = Row(RowSource("--prompt"), 1, self._cells_of_prompt(text), {})
         return _text_alone(self.predict_rows(model, [row], sampling)[0])
 
-    def _predict_each(self, model: Any, inputs: Sequence[Any], sampling: Sampling) -> list[Any]:
+    def _answer_each_prompt(
+        self, model: Any, inputs: Sequence[Any], sampling: Sampling
+    ) -> list[Any]:
         from trainer.tasks.hf.tokens import in_batches
 
         if type(self).predict_text is not PretrainedTask.predict_text:
-            return super()._predict_each(model, inputs, sampling)
+            return super()._answer_each_prompt(model, inputs, sampling)
         origin = RowSource("list", "position")
         answers: list[Any] = []
         rows = (Row(origin, at, self._cells_of_prompt(each), {}) for at, each in enumerate(inputs))
@@ -412,7 +414,7 @@ class PretrainedTask(WithNewerSettings, Task):
     def _before_merging(self) -> None:
         self.model_loader.base_dtype = "fp32"
 
-    def _fresh_copy(self, val: str | list[str] | None = None) -> Task:
+    def _copy_for_restoring(self, val: str | list[str] | None = None) -> Task:
         task = copy.copy(self)
         for name in vars(self):
             if isinstance(getattr(type(self), name, None), cached_property):
@@ -424,12 +426,12 @@ class PretrainedTask(WithNewerSettings, Task):
         task.__post_init__()
         return task
 
-    def _prepare_tokenizer(self) -> None:
+    def _set_tokenizer_as_exported(self) -> None:
         for preprocessor in self.splits.preprocessors():
             preprocessor.prepare_export()
 
     def export(self, model: Any, folder: Path, adapter: bool) -> None:
-        self._prepare_tokenizer()
+        self._set_tokenizer_as_exported()
         self.model_loader.export(model, folder, adapter)
 
 
