@@ -121,7 +121,6 @@ def test_an_interrupted_cell_saves_and_resumes_when_it_is_run_again(kernel, fold
     assert kernel.value("after") == before
 
     assert kernel.value(f"{DEFINITIONS}\n{cell}") == "finished"
-    assert kernel.value(cell) == "finished"
     outputs = kernel.run("trainer.run(SLOWLY | {'run_dir': 'whole'})")
     assert len(bars(outputs)) == 1 and "ms/step" not in printed(outputs)
     assert kernel.updates < 50

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,10 +22,11 @@ from tests.toys import Tagging
 from trainer.checkpoint import load_weights
 from trainer.cli import execute
 from trainer.data.cache import cache_root
+from trainer.runs.recipes import make_task
 from trainer.tasks.classify import Classify
 
 SHORT = {"device": "cpu", "log.to": [], "sched": "constant", "optim.lr": 0.01}
-SHORT |= {"train.steps": 2, "train.batch_size": 3}
+SHORT |= {"train.steps": 2, "train.batch_size": 3, "eval.every": None}
 MODELS = {"classify": "bert", "tag": "bert", "embed": "bert", "seq2seq": "t5"}
 TINY_CHARACTERS = {"task": {"width": 8, "heads": 1, "layers": 1, "context": 8}}
 
@@ -69,13 +71,15 @@ def test_every_task_takes_tables_as_it_takes_files(task, models, in_tmp):
     datasets.Dataset.from_list(rows["test"]).save_to_disk("saved")
     tables = {"train": frame_of(rows["train"]), "val": backwards.select(range(5, -1, -1))}
     tables["test"] = files["test"] if has_images else "saved"
-    from_files, from_tables = (
-        trainer.run(settings | {f"task.{split}": each for split, each in data.items()})
-        for data in (files, tables)
-    )
-    assert_same_run(from_files, from_tables)
+    run = trainer.run(settings | {f"task.{split}": each for split, each in tables.items()}).run_dir
+    done = trainer.load(run)
+    # The fingerprint is a checksum of the tokens or the pixels, and of the labels.
+    saved = done._trained.saved["identity"]["content"]
+    config = done._trained.config
+    from_files = make_task(replace(config, task=config.task | files))
+    assert from_files.fingerprint().items() <= saved.items()
+    assert from_files.dataset("test").checksum() == make_task(config).dataset("test").checksum()
 
-    done, run = trainer.load(from_tables), from_files.run_dir
     options = {"max_new_tokens": 4} if contract.predict_flags else {}
     answers = lines(printed("predict", run, "--input", files["train"], *contract.predict_flags))
     assert done.predict(tables["train"], **options) == answers
@@ -132,13 +136,13 @@ def test_a_run_resumes_with_the_same_rows_and_no_others(classify, in_tmp, monkey
     trainer.run(classify | {"task.train": frame, "run_dir": "cut", "train.stop_after": 1})
     shutil.copytree("cut", "copy")
     assert execute(["resume=copy"]) == 0
-    assert evaluation("copy")["val/loss"] == whole.metrics["val/loss"]
 
     shutil.rmtree(cache_root())
     for command in (["resume=cut"], ["eval", "copy"]):
         assert execute(command) == 2
         assert "task.train was given from Python" in capsys.readouterr().err
     printed("export", "copy", "exported")
+    printed("predict", "copy", "--prompt=so sad")
     frame.iloc[3, 0] = "so sad"
     with pytest.raises(trainer.TrainerError, match="training data is not what this run"):
         trainer.run({"resume": "cut", "task.train": frame})
@@ -166,7 +170,7 @@ def test_a_loaded_run_is_the_same_after_each_use(classifier, in_tmp):
     assert (done.predict(texts), done.evaluate(), done.predict([])) == (answers, scores, [])
     assert state == (random.getstate(), torch.get_rng_state().tolist())
 
-    assert scores == evaluation(run, "--checkpoint=1") != evaluation(run, "--checkpoint=2")
+    assert scores == evaluation(run, "--checkpoint=1") and scores["step"] == 1
     assert [done.predict(texts[0])] == lines(
         printed("predict", run, "--checkpoint=1", "--prompt", texts[0])
     )

@@ -46,7 +46,7 @@ console = _Stderr(
     emoji=False,
     soft_wrap=True,
     force_jupyter=False,  # Each line would otherwise be an output of its own.
-    force_terminal=False if IN_NOTEBOOK or STARTED_BY_NOTEBOOK else None,
+    force_terminal=False if HAS_CELL or STARTED_BY_NOTEBOOK else None,
     color_system="standard" if IN_NOTEBOOK else "auto",
     width=100 if IN_NOTEBOOK else None,
 )
