@@ -212,7 +212,13 @@ class Task(ABC):
                 f"{type(self).__name__} was given as an object, and brings its own rows. Make one "
                 'whose dataset("val") gives the new rows, and load the run with that task.'
             )
-        return copy.copy(self)
+        from torch import nn
+
+        # `build_model` may return a module that the task holds, which would then be overwritten.
+        task = copy.copy(self)
+        modules = {name: each for name, each in vars(self).items() if isinstance(each, nn.Module)}
+        vars(task).update(copy.deepcopy(modules))
+        return task
 
     def _answer_each_prompt(
         self, model: Any, inputs: Sequence[Any], sampling: Sampling

@@ -223,3 +223,16 @@ def test_a_task_that_was_given_as_an_object_is_given_again(models, in_tmp):
         trainer.load(own, task=toy).evaluate(rows)
     with pytest.raises(trainer.TrainerError, match="task is Classify, not Tagging"):
         trainer.load(first, task=toy)
+
+
+def test_two_checkpoints_do_not_share_a_model_that_the_task_holds(in_tmp):
+    class Holding(Tagging):
+        def build_model(self):
+            return self.model
+
+    task = Holding()
+    task.model = Tagging().build_model()
+    run = trainer.run(SHORT | {"checkpoint.every": 1}, task).run_dir
+    models = {step: trainer.load(run, step, task=task).model for step in (1, 2)}
+    for step, model in models.items():
+        torch.testing.assert_close(model.state_dict(), load_weights(run, step), atol=0, rtol=0)
