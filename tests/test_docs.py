@@ -92,6 +92,7 @@ def workplace(tmp_path_factory):
     tiny_model(folder / "google-t5/t5-small", "t5")
     for example in (ROOT / "examples/supervised/digits.py", ROOT / "examples/custom/sorting.py"):
         shutil.copy(example, folder)
+    shutil.copytree(ROOT / "examples/project", folder, dirs_exist_ok=True)
     return folder
 
 
@@ -113,7 +114,7 @@ def at_a_tiny_size(words):
         return [*words, "task.max_length=32"]
     if "experiment=shakespeare_fast" in words:
         words += ["sched.num_warmup_steps=1", "sched.num_decay_steps=1"]
-    if any(word.startswith("task=") for word in words):
+    if any(word.startswith("task=") for word in words) or "configs" in words:
         return words
     words = [word for word in words if not word.startswith(("task.width=", "task.layers="))]
     return [*words, *TINY_CHARACTERS, "task.train=input.txt"]

@@ -17,4 +17,5 @@ task:
   span_penalty: null     # the cost of each position of span: 2e-6 unless set
 train:
   steps: 1000
+  epochs: null
   batch_size: 16

@@ -92,7 +92,7 @@ def test_a_job_is_its_single_command_and_the_sweep_ends_with_the_ranking(capsys)
         (["seed=range(50)", "task.rows=range(1,51)"], "2,500 jobs"),
         (["seed=range(a)"], "Cannot read seed=range(a)"),
         (["optim.lr=interval(0.1,1)"], "needs a sweeper"),
-        (["hydra.sweep.dir=x"], "Use run_dir"),
+        (["hydra.sweep.subdir=x"], "named after its values"),
         (["hydra.job.chdir=true"], "working directory"),
         (["hydra.mode=RUN"], "contradicts -m"),
         (["hydra/launcher=ray"], "pip install hydra-ray-launcher"),

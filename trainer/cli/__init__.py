@@ -50,11 +50,11 @@ def _dispatch(given: Namespace, started: float) -> int:
         case "":
             from trainer.cli.train import train
 
-            return train(given, started)
+            return train(given, _context(given), started)
         case "list":
             from trainer.cli.list_names import list_names
 
-            list_names(given.group, given.config_dir)
+            list_names(given.group, _context(given))
         case "plan":
             request = _read_request(given)
             from trainer.cli.plan import plan
@@ -118,4 +118,10 @@ def _read_request(given: Namespace) -> Any:
     """Composes the config, so that a misspelt key is refused before a command imports torch."""
     from trainer.runs.request import RunRequest
 
-    return RunRequest.read(given.overrides, given.config_dir)
+    return RunRequest.read(given.overrides, _context(given))
+
+
+def _context(given: Namespace) -> Any:
+    from trainer.config.context import ConfigContext
+
+    return ConfigContext(tuple(given.config_dir), given.config_path, given.config_name)

@@ -12,7 +12,9 @@ from typing import Any
 from hydra.core.object_type import ObjectType
 
 from trainer.cli.parsers import COMMANDS, parser_for
-from trainer.config.compose import compose_values
+from trainer.config.command import Command
+from trainer.config.compose import draft
+from trainer.config.context import ConfigContext
 from trainer.config.hydra_adapter import ConfigFiles, completion_plugins
 from trainer.config.roles import Role, TaskDeclaration
 from trainer.config.schema import flatten, keys_with
@@ -22,6 +24,7 @@ from trainer.utils.console import messages
 from trainer.utils.files import user_path
 
 _TAKE_NO_SETTINGS = ("list", "compare")
+_PRIMARY_FLAGS = (("--config-path", "-cp"), ("--config-name", "-cn"))
 # Other candidates are left out, because bash would run the $(...) in a file's name.
 _PLAIN = re.compile(r"[\w./=+,@~-]+")
 
@@ -68,6 +71,8 @@ def _all_candidates(earlier: list[str], word: str) -> Iterator[str]:
         return
     if earlier and (flag := flags.get(earlier[-1])) and flag.nargs != 0:
         yield from flag.choices or ()
+        if flag.dest == "config_name" and (path := _context_of(earlier).config_path):
+            yield from (file.stem for file in user_path(path).glob("*.yaml"))
         return
     if command == "list":
         yield from ("optim", "sched", "task")
@@ -77,44 +82,53 @@ def _all_candidates(earlier: list[str], word: str) -> Iterator[str]:
     if not earlier:
         yield from COMMANDS
 
-    folders = [b for a, b in pairwise(earlier) if a in ("--config-dir", "-cd")]
-    folders += [each.partition("=")[2] for each in earlier if each.startswith("--config-dir=")]
+    context = _context_of(earlier)
     settings = [each for each in earlier if "=" in each and not each.startswith("-")]
     key, equals, text = word.partition("=")
     if not equals:
         sign = key[: len(key) - len(key.lstrip("+~"))]
-        yield from (sign + each for each in _keys(key.lstrip("+~"), settings, folders))
+        yield from (sign + each for each in _keys(key.lstrip("+~"), settings, context))
         return
     done, comma, text = text.rpartition(",")  # In a sweep, each value completes by itself.
-    values = _values(key.lstrip("+"), text, settings, folders)
+    values = _values(key.lstrip("+"), text, settings, context)
     yield from (f"{key}={done}{comma}{value}" for value in values)
 
 
-def _keys(start: str, settings: list[str], folders: list[str]) -> Iterator[str]:
+def _context_of(words: list[str]) -> ConfigContext:
+    parts = [p for word in words for p in (word.split("=", 1) if word[:1] == "-" else [word])]
+
+    def after(*flags: str) -> list[str]:
+        return [value for flag, value in pairwise(parts) if flag in flags]
+
+    path, name = ([None, *after(*flags)][-1] for flags in _PRIMARY_FLAGS)
+    return ConfigContext(tuple(after("--config-dir", "-cd")), path, name)
+
+
+def _keys(start: str, settings: list[str], context: ConfigContext) -> Iterator[str]:
     """Groups and keys, each as far as its next dot."""
-    loader = ConfigFiles(folders).loader
+    loader = ConfigFiles(context).loader
     yield "hydra/"
     for parent in ("", "hydra/") if start.startswith("hydra/") else ("",):
         groups = loader.get_group_options(parent.rstrip("/"), ObjectType.GROUP)
         yield from (
             f"{parent}{group}=" for group in groups if group not in ("hydra", "__pycache__")
         )
-    sweep = SweepWords.read(settings, folders)
+    sweep = SweepWords.read(settings, context)
     values = {"hydra": sweep.hydra_values()} if start.startswith("hydra.") else _first_job(sweep)
     for key in flatten(values):
         rest, dot, _ = key[len(start) :].partition(".")
         yield key[: len(start)] + rest + (dot or "=")
 
 
-def _values(key: str, start: str, settings: list[str], folders: list[str]) -> Iterator[str]:
-    files = ConfigFiles(folders)
+def _values(key: str, start: str, settings: list[str], context: ConfigContext) -> Iterator[str]:
+    files = ConfigFiles(context)
     if files.is_group(key):
         yield from files.options(key)
     if key == "resume":
         yield "auto"
     path_keys = keys_with(Role.NAME | Role.PATH)
     if key.startswith("task."):
-        task = TaskDeclaration.of_section(_first_job(SweepWords.read(settings, folders))["task"])
+        task = TaskDeclaration.of_section(_first_job(SweepWords.read(settings, context))["task"])
         path_keys = [f"task.{name}" for name in task.having(Role.PATH)]
     if key in path_keys:
         folder = start[: start.rfind("/") + 1]
@@ -126,4 +140,5 @@ def _values(key: str, start: str, settings: list[str], folders: list[str]) -> It
 def _first_job(sweep: SweepWords) -> dict[str, Any]:
     """The config of the words typed so far. Of several values for a key, it takes the first."""
     first = {key: next(iter(axis.values)) for key, axis in sweep.axes.items()}
-    return compose_values(sweep.words_at(first), sweep.config_dirs, resolved=False)
+    values = draft(Command.read(sweep.words_at(first), sweep.context), skip_missing=True).values
+    return {key: value for key, value in values.items() if key != "hydra"}

@@ -3,8 +3,8 @@
 import inspect
 import shutil
 import textwrap
-from collections.abc import Sequence
 
+from trainer.config.context import ConfigContext
 from trainer.config.hydra_adapter import ConfigFiles
 from trainer.errors import ConfigError
 from trainer.registry import OPTIMIZERS, SCHEDULERS, TASKS, Entry
@@ -16,9 +16,9 @@ from trainer.utils.validation import parameters_of
 REGISTRIES = {"optim": OPTIMIZERS, "sched": SCHEDULERS, "task": TASKS}
 
 
-def list_names(group: str | None, config_dirs: Sequence[str]) -> None:
+def list_names(group: str | None, context: ConfigContext) -> None:
     allow_local_imports()
-    files = ConfigFiles(config_dirs)
+    files = ConfigFiles(context)
     for name in [group] if group else REGISTRIES:
         _print(f"{name}=OPTION: {', '.join(files.options(name))}", indent=0)
         print(f"\n{name}.name=NAME, with its arguments as {name}.KEY=VALUE:")

@@ -59,6 +59,10 @@ class CommandParser(argparse.ArgumentParser):
         about = "a folder with your own optim/, experiment/ and so on"
         flags = ("--config-dir", "-cd")
         self.add_argument(*flags, action="append", default=[], metavar="DIR", help=about)
+        about = "a folder with your own primary config, which lies over the defaults"
+        self.add_argument("--config-path", "-cp", metavar="DIR", help=about)
+        about = "the name of that config (default config)"
+        self.add_argument("--config-name", "-cn", metavar="NAME", help=about)
 
     def add_plot(self, what: str) -> None:
         about = f"draw {what} in a .png, .svg or .pdf file"
@@ -96,6 +100,9 @@ def parse(argv: Sequence[str]) -> Namespace:
         )
     parser = parser_for(name)
     given = parser.parse_intermixed_args(argv[1:] if name else argv, Namespace(command=name))
+    for flag in ("config_path", "config_name"):
+        if getattr(given, flag, None) == "":
+            parser.error(f"--{flag.replace('_', '-')} is empty, as from an unset variable")
     if not name and given.package and not given.cfg:
         parser.error("--package goes with --cfg")
     if name == "find-lr":

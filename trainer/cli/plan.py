@@ -113,7 +113,7 @@ def _build(
 def _warn_if_occupied(request: RunRequest) -> None:
     if (run_dir := request.config.run_dir) and not request.config.resume:
         folder = RunFolder(user_path(run_dir))
-        if folder.path.is_dir() and folder.is_occupied():
+        if folder.path.is_dir() and request.finds_occupied(folder):
             log.warning("%s is not empty, so training there needs resume=auto.", folder.path)
 
 

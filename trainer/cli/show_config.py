@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from trainer.cli.sweep.jobs import checked_configs, folder_name
+from trainer.config.context import ConfigContext
 from trainer.config.hydra_adapter import hydra_for, with_values
 from trainer.config.sweeps import SweepWords
 from trainer.config.yaml_files import as_yaml
@@ -16,13 +17,13 @@ from trainer.utils.console import logger_set_to, print_result
 
 
 def show_config(
-    kind: str, package: str | None, given: Sequence[str], config_dirs: Sequence[str], is_sweep: bool
+    kind: str, package: str | None, given: Sequence[str], context: ConfigContext, is_sweep: bool
 ) -> None:
     """`kind` is "job", "hydra" or "all". A sweep gives one YAML document for each job."""
     if kind == "job" and not is_sweep:
-        _print(RunRequest.read(given, config_dirs).config.saved(), package)
+        _print(RunRequest.read(given, context).config.saved(), package)
         return
-    words = SweepWords.read(given, config_dirs)
+    words = SweepWords.read(given, context)
     own = {} if kind == "job" else {"hydra": words.hydra_values()}
     if kind == "hydra":
         _print(own, package)
@@ -31,13 +32,13 @@ def show_config(
         _print(own | config, package, f"--- # {folder_name(point)}\n" if point else "")
 
 
-def show_info(topic: str, given: Sequence[str], config_dirs: Sequence[str]) -> None:
+def show_info(topic: str, given: Sequence[str], context: ConfigContext) -> None:
     """For a sweep, the config shown is its first job's."""
-    words = SweepWords.read(given, config_dirs)
+    words = SweepWords.read(given, context)
     config = with_values(words.hydra, checked_configs(words, most=1)[0][1])
     root = logging.getLogger()  # Hydra prints through the root logger, and changes it to do so.
     with logger_set_to(root, root.level, root.handlers):
-        hydra_for(words.config_dirs, config).show_info(topic, "config", words.composing)
+        hydra_for(words.files, config).show_info(topic, words.files.name, words.composing)
 
 
 def _print(values: Any, package: str | None, heading: str = "") -> None:

@@ -2,29 +2,30 @@
 
 from argparse import Namespace
 
+from trainer.config.context import ConfigContext
 from trainer.config.sweeps import asks_for_sweep
 from trainer.runs.request import RunRequest
 from trainer.utils.memory import collected_rarely
 
 
-def train(given: Namespace, started: float) -> int:
+def train(given: Namespace, context: ConfigContext, started: float) -> int:
     """Returns the exit status."""
-    words, config_dirs = given.overrides, given.config_dir
-    is_sweep = given.multirun or asks_for_sweep(words, config_dirs)
+    words = given.overrides
+    is_sweep = given.multirun or asks_for_sweep(words, context)
     if given.cfg or given.info:
         from trainer.cli.show_config import show_config, show_info
 
         if given.cfg:
-            show_config(given.cfg, given.package, words, config_dirs, is_sweep)
+            show_config(given.cfg, given.package, words, context, is_sweep)
         if given.info:
-            show_info(given.info, words, config_dirs)
+            show_info(given.info, words, context)
         return 0
     if is_sweep:
         from trainer.cli.sweep.command import sweep
 
-        return sweep(words, config_dirs)
+        return sweep(words, context)
 
-    request = RunRequest.read(words, config_dirs)  # It refuses a misspelt key before torch loads.
+    request = RunRequest.read(words, context)  # It refuses a misspelt key before torch loads.
     with collected_rarely():
         from trainer.runs.launch import launch
 

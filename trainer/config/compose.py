@@ -4,21 +4,25 @@ import copy
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
-from trainer.config.hydra_adapter import PLUGIN_GROUPS, ConfigFiles, Layer
-from trainer.config.interpolation import import_first, resolve, task_name
-from trainer.config.layers import assign, carried_over, lay_over, remove
+from trainer.config.command import Command
+from trainer.config.context import ContextOrDirs
+from trainer.config.hydra_adapter import Layer
+from trainer.config.hydra_settings import RUN_DIR, SWEEP_DIR, as_references, fill_in, is_hydra_key
+from trainer.config.interpolation import import_first, own_keys, resolve, resolve_keys, task_name
+from trainer.config.layers import assign, lay_over, remove
+from trainer.config.over_saved import add_project, over_saved, picked_groups
 from trainer.config.overrides import Override
-from trainer.config.roles import OlderRuns, Role, TaskDeclaration
+from trainer.config.references import overlap, reachable
+from trainer.config.roles import Role, TaskDeclaration
 from trainer.config.schema import (
-    GROUPS,
-    NAMED_GROUPS,
     Alternatives,
     Config,
-    OnlyWith,
     flatten,
+    is_setting,
     keys_with,
     marked_with,
     read_config,
@@ -29,9 +33,18 @@ from trainer.utils.console import log, logging_from
 _RUN_PATHS = keys_with(Role.NAME | Role.PATH)
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A config whose ${...} are not resolved yet."""
+
+    values: dict[str, Any]
+    task: TaskDeclaration
+    own: set[str]  # The top-level keys that are the user's own.
+
+
 def compose(
     words: Sequence[str],
-    config_dirs: Sequence[str | Path] = (),
+    context: ContextOrDirs = (),
     saved: Mapping[str, Any] | None = None,
     task: TaskDeclaration | None = None,
 ) -> Config:
@@ -39,175 +52,142 @@ def compose(
 
     `task` is the declaration of a task that was given as an object, and so has no name here.
     """
-    return read_config(compose_values(words, config_dirs, saved, task=task))
+    return config_of(Command.read(words, context, saved), saved, task)
 
 
-def compose_values(
-    words: Sequence[str],
-    config_dirs: Sequence[str | Path] = (),
+def config_of(
+    command: Command, saved: Mapping[str, Any] | None, task: TaskDeclaration | None
+) -> Config:
+    found = draft(command, saved, task)
+    config = read_config(resolve(found.values, found.task, found.own))
+    _check_own_words(command, found)
+    return config
+
+
+def draft(
+    command: Command,
     saved: Mapping[str, Any] | None = None,
-    resolved: bool = True,
     task: TaskDeclaration | None = None,
-) -> dict[str, Any]:
-    """As `compose`, but as plain values that are not checked yet."""
-    files = ConfigFiles(config_dirs)
-    overrides = [Override.parse(word) for word in words]
-    _refuse_hydra_settings(overrides)
-    choices = group_choices(overrides, files, saved)
-    layers, options = files.choose(list(choices.values()))
-    layers = _without_stale_keys(layers, options, choices, files)
-
-    values: dict[str, Any] = {}
-    if saved is None:
-        for layer in layers:
-            lay_over(values, layer.values, layer.name)
-    else:
-        _, defaults = files.choose([])
-        picked = choices.keys() | {g for g in options if options[g] != defaults.get(g)}
-        values = _over_saved(saved, layers, picked)
-    values.pop("hydra", None)
-    settings = [each for each in overrides if not files.is_group(each.key)]
-    if saved is not None:  # A repeated command's ~key finds its key gone, which is no mistake.
+    skip_missing: bool = False,
+) -> Draft:
+    chosen = command.choose_without_stale_keys(skip_missing or saved is not None)
+    layers, has_primary = chosen.layers, bool(command.files.primary)
+    values = _merged(layers, has_primary) if saved is None or has_primary else {}
+    # A key stays the user's own if a later file, or a saved run, replaces what referred to it.
+    own = {key for layer in layers if has_primary for key in own_keys(layer.values)}
+    own = {key for key in own if not is_setting(key)} | (own_keys(values) if has_primary else set())
+    settings = command.settings
+    if saved is not None:
+        fresh = values
+        # With resume=auto the command describes the whole run, and so does its primary config.
+        repeats = has_primary and _last_word(command, "resume", fresh.get("resume")) == "auto"
+        picked = picked_groups(command, chosen, repeats)
+        values = over_saved(as_references(dict(saved)), layers, picked)
+        if has_primary:
+            named = [e for e in layers if e.from_user and (repeats or picked & set(e.groups))]
+            add_project(values, fresh, named, command, own)
+        # A repeated command's ~key finds its key gone, which is no mistake.
         present = {
             key.rsplit(".", n)[0] for key in flatten(values) for n in range(key.count(".") + 1)
         }
         settings = [each for each in settings if each.sign != "~" or each.key in present]
+
+    _apply(values, [each for each in settings if is_hydra_key(each.key)], TaskDeclaration())
+    settings = [each for each in settings if not is_hydra_key(each.key)]
+    fill_in(values, command.overrides, chosen.options, command.files.name)
+    command.context.lay_facts_over(values)
+
     outline = _without_task_words(values, settings)
-    import_first(outline)
+    if "imports" not in own | own_keys(outline):
+        import_first(outline)
     task = task or TaskDeclaration.of_section({"name": task_name(outline)})
     if saved is None:
         _drop_shipped_defaults(values, layers, task)
     _apply(values, settings, task)
-    return resolve(values, task) if resolved else values
+    command.context.lay_facts_over(values)
+    return Draft(values, task, own | own_keys(values))
 
 
-def run_keys(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> dict[str, Any]:
-    """`resume` and `run_dir`, which say what saved config the rest is composed on."""
-    files = ConfigFiles(config_dirs)
-    overrides = [Override.parse(word) for word in words]
-    _refuse_hydra_settings(overrides)
+@dataclass(frozen=True)
+class RunKeys:
+    """These say what saved config the rest is composed on, and where the run goes."""
+
+    resume: str | None
+    run_dir: str | None
+    # The files' folder for new runs. A run that is resumed in place does not go there.
+    is_default: bool = False
+
+
+def run_keys(command: Command, is_sweep: bool = False) -> RunKeys:
     values: dict[str, Any] = {}
-    for layer in files.choose(list(group_choices(overrides, files, None).values()))[0]:
+    for layer in command.choose(skip_missing=True).layers:
         values |= layer.values
-    _apply(values, [each for each in overrides if each.key in _RUN_PATHS], TaskDeclaration())
-    if empty := [key for key in _RUN_PATHS if values.get(key) == ""]:
+    words = [each for each in command.settings if each.key in _RUN_PATHS]
+    _apply(values, words, TaskDeclaration())
+    folder_key = SWEEP_DIR if is_sweep else RUN_DIR
+    of_hydra = command.context.facts.get(folder_key) or command.hydra_settings().get(folder_key)
+    is_default = not values.get("run_dir") or (
+        bool(command.files.primary) and _last_word(command, "run_dir") is None
+    )
+    found = {key: values.get(key) for key in ("resume", "run_dir", "init_from")}
+    if of_hydra and found["run_dir"] is None:
+        found["run_dir"] = f"${{{folder_key}}}"
+    if open_keys := [key for key in ("resume", "run_dir") if "${" in str(found[key])]:
+        with logging_from(logging.ERROR):  # Any message comes when the whole config is composed.
+            whole = draft(command, skip_missing=True)
+        whole.values.update({key: found[key] for key in open_keys})
+        if "hydra.runtime.output_dir" not in command.context.facts:
+            whole.values["hydra"]["runtime"]["output_dir"] = f"${{{folder_key}}}"
+        for key in open_keys:
+            # A resume need not repeat the words that the default folder is named after.
+            is_idle = key == "run_dir" and is_default and found["resume"] not in (None, "auto")
+            found[key] = None
+            with suppress(ConfigError) if is_idle else nullcontext():
+                found |= resolve_keys(whole.values, [key], whole.task)
+    if empty := [key for key, value in found.items() if value == ""]:
         raise ConfigError(f"{empty[0]} is empty, as from an unset variable. Give a folder or null.")
-    if any("${" in str(values.get(key)) for key in _RUN_PATHS):
-        values = compose_values(words, config_dirs)
-    return {key: values.get(key) and str(values[key]) for key in ("resume", "run_dir")}
+    resume, run_dir = (None if found[k] is None else str(found[k]) for k in ("resume", "run_dir"))
+    return RunKeys(resume, run_dir, is_default)
 
 
-def sweep_settings(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> dict[str, Any]:
-    """What the chosen files, such as an experiment, say to Hydra itself."""
-    files = ConfigFiles(config_dirs)
-    choices = group_choices([Override.parse(word) for word in words], files, None)
-    if not config_dirs and "experiment" not in choices:
-        return {}
-    layers, options = files.choose(list(choices.values()))
-    found = {key: options[key] for key in PLUGIN_GROUPS if options[key] != "basic"}
-    for layer in (layer for layer in layers if layer.group):
-        found |= flatten({"hydra": layer.values.get("hydra") or {}})
-    return found
+def _last_word(command: Command, key: str, default: Any = None) -> Any:
+    return next((each.text for each in reversed(command.settings) if each.key == key), default)
 
 
-def keys_set_by_user(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> set[str]:
-    """The keys on the command line and in the user's own files."""
-    files = ConfigFiles(config_dirs)
-    overrides = [Override.parse(word) for word in words]
-    keys = {key for each in overrides for key in each.keys_set()}
-    if config_dirs:
-        layers, _ = files.choose(list(group_choices(overrides, files, None).values()))
-        keys.update(key for layer in layers if layer.from_user for key in flatten(layer.values))
-    return keys
-
-
-def empty_experiments(words: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> list[str]:
-    """The chosen experiment files that set nothing and bring in no other file."""
-    if not config_dirs:
-        return []
-    files = ConfigFiles(config_dirs)
-    choices = group_choices([Override.parse(word) for word in words], files, None)
-    layers, _ = files.choose(list(choices.values()))
-    chosen = [layer.name for layer in layers if layer.group == "experiment" and not layer.values]
-    return [name for name in chosen if files.is_empty(name)]
-
-
-def group_choices(
-    overrides: Sequence[Override], files: ConfigFiles, saved: Mapping[str, Any] | None
-) -> dict[str, str]:
-    """The words that pick an option, by group."""
-    choices = {}
-    for each in overrides:
-        if files.is_group(each.key):
-            listed = each.key in (*GROUPS, "experiment")
-            if each.key in GROUPS and (each.sign == "~" or each.text in ("", "null")):
-                raise ConfigError(f"{each.key} needs one of: {', '.join(files.options(each.key))}.")
-            if each.sign == "~" or each.text == "null":
-                choices[each.key] = f"~{each.key}" if not listed else ""
-                continue
-            option = each.value()
-            names = option if isinstance(option, list) else [option]
-            quoted = ",".join(repr(str(name).removesuffix(".yaml")) for name in names)
-            text = f"[{quoted}]" if isinstance(option, list) else quoted
-            choices[each.key] = f"{'' if listed else '+'}{each.key}={text}"
-    # A new name alone means a new class, which the default option's keys would not suit.
-    for each in overrides:
-        group, _, key = each.key.partition(".")
-        renames = group in NAMED_GROUPS and key == "name"
-        if renames and (saved is None or saved[group].get("name") != each.text):
-            choices.setdefault(group, f"{group}=custom")
-    return {group: word for group, word in choices.items() if word}
-
-
-def _without_stale_keys(
-    layers: list[Layer], options: dict[str, str], choices: dict[str, str], files: ConfigFiles
-) -> list[Layer]:
-    """Drops what an experiment says about an option that the command line has replaced."""
-    swappable = [group for group in choices if group in GROUPS and group != "task"]
-    if "experiment" not in options or not swappable:
-        return layers
-    _, intended = files.choose([word for key, word in choices.items() if key not in swappable])
-    for group in (group for group in swappable if intended[group] != options[group]):
-        new = {
-            k: v for each in layers if each.group == group for k, v in each.values[group].items()
-        }
-        for layer in layers:
-            old = layer.values.get(group)
-            if layer.group == "experiment" and isinstance(old, dict):
-                layer.values[group] = kept = carried_over(group, old, new)
-                if dropped := ", ".join(f"{group}.{key}" for key in old if key not in kept):
-                    log.info("%s=%s replaces the experiment's %s.", group, options[group], dropped)
-    return layers
-
-
-def _over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str]) -> dict[str, Any]:
-    """The saved config, with the options that this command picks in place of its own."""
+def _merged(layers: list[Layer], has_primary: bool) -> dict[str, Any]:
     values: dict[str, Any] = {}
+    from_user: dict[str, str] = {}
     for layer in layers:
-        if not layer.group:  # These are the defaults of settings that are newer than the run.
-            lay_over(values, layer.values, layer.name)
-    for key, mark in marked_with(OlderRuns).items():
-        readers = marked_with(OnlyWith).get(key)
-        if readers is None or saved.get(key.partition(".")[0], {}).get("name") in readers:
-            assign(values, key, mark.value)
-    lay_over(values, saved, "The saved config")
-    for key in keys_with(Role.LAUNCH_ONLY):
-        assign(values, key, None)
-
-    for group in dict.fromkeys(layer.group for layer in layers if layer.group in picked):
-        own = [layer for layer in layers if layer.group == group]
-        new: dict[str, Any] = {}
-        for layer in own:
-            lay_over(new, layer.values, layer.name)
-        if group in GROUPS:
-            old, option = values[group], new.get(group, {})
-            same = all(old.get(key) == option[key] for key in ("name", "mode") if key in option)
-            if same and not any(layer.from_user for layer in own):
-                continue  # Naming the run's own option again resets nothing.
-            values[group] = {}
-            lay_over(new, {group: carried_over(group, old, option)}, "The saved config")
-        lay_over(values, new, own[-1].name)
+        lay_over(values, layer.values, layer.name, layer.may_rename)
+        if not has_primary:
+            continue
+        if layer.values.get("callbacks", {}) is None:
+            values["callbacks"] = {}
+        for key, value in flatten(layer.values).items():
+            earlier = from_user.pop(key, None)
+            if layer.from_user and not layer.groups:
+                from_user[key] = layer.name
+            elif earlier and not layer.from_user and layer.group != "experiment" and value != "???":
+                log.warning(
+                    "%s replaces the %s of %s. To keep it, put _self_ last in the defaults list.",
+                    *(layer.name, key, earlier),
+                )
     return values
+
+
+def _check_own_words(command: Command, found: Draft) -> None:
+    """No key needs a +, so a misspelt key in a section of the user's own would go unnoticed."""
+    words = [each for each in command.settings if each.key.partition(".")[0] in found.own]
+    if not (words := [each for each in words if each.sign != "~"]):
+        return
+    used = reachable(found.values, [(str(key),) for key in found.values if key not in found.own])
+    for each in words:
+        if not any(overlap(tuple(each.key.split(".")), path) for path in used):
+            hint = did_you_mean(each.key, [".".join(path) for path in used if path[0] in found.own])
+            message = f"{each.key} has no effect, as no setting refers to it.{hint}"
+            if command.files.primary:
+                raise ConfigError(message)
+            log.warning("%s", message)
 
 
 def _drop_shipped_defaults(
@@ -227,7 +207,9 @@ def _without_task_words(values: dict[str, Any], settings: Sequence[Override]) ->
     with logging_from(logging.ERROR):  # The words are applied again, and any warning comes then.
         _apply(values, others, TaskDeclaration())
     # What they refer to still counts.
-    return values | {"_unread_": [each.text for each in settings if each not in others]}
+    return values | {
+        "_unread_": as_references([each.text for each in settings if each not in others])
+    }
 
 
 def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDeclaration) -> None:
@@ -244,32 +226,26 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDecl
         section, _, key = each.key.partition(".")
         if each.sign == "~":
             remove(values, each.key)
-        elif task.outside_mix(each.key) in names:
-            assign(values, each.key, each.name(several=section == "task"))
-        elif each.key == "notes" and not each.text.startswith(("[", "{")) and "," in each.text:
-            assign(values, each.key, each.name(several=False))  # It is a sentence, and no sweep.
-        elif key in marked_with(Alternatives).get(section, ()):
-            alternatives.setdefault(section, {})[key] = each.value()
+            continue
+        is_name = task.outside_mix(each.key) in names or _is_sentence(each)
+        value = as_references(each.name(several=section == "task") if is_name else each.value())
+        if key in marked_with(Alternatives).get(section, ()):
+            alternatives.setdefault(section, {})[key] = value
         elif each.key.endswith("._target_"):
-            assign(values, each.key.removesuffix("._target_"), {"_target_": each.value()})
+            assign(values, each.key.removesuffix("._target_"), {"_target_": value})
         else:
-            if section == "callbacks" and key and "." not in key and each.value() is None:
+            if section == "callbacks" and key and "." not in key and value is None:
                 _warn_if_no_such_callback(key, values.get("callbacks") or {})
-            assign(values, each.key, each.value())
+            assign(values, each.key, value)
     lay_over(values, alternatives, "The command line")
+
+
+def _is_sentence(word: Override) -> bool:
+    """Notes are text, though a comma elsewhere asks for a sweep."""
+    return word.key == "notes" and "," in word.text and not word.text.startswith(("[", "{"))
 
 
 def _warn_if_no_such_callback(name: str, callbacks: Mapping[str, Any]) -> None:
     if name not in callbacks:
         hint = did_you_mean(name, callbacks, "callbacks.")
         log.warning("callbacks.%s=null has no effect: there is no such callback.%s", name, hint)
-
-
-def _refuse_hydra_settings(overrides: Sequence[Override]) -> None:
-    for each in overrides:
-        if each.key in ("hydra.run.dir", "hydra.sweep.dir"):
-            raise ConfigError(f"{each.key} has no effect here. Use run_dir={each.text}.")
-        if each.key == "hydra.searchpath":
-            raise ConfigError("hydra.searchpath has no effect here. Use --config-dir FOLDER.")
-        if each.key.startswith(("hydra.", "hydra/")):
-            raise ConfigError(f"{each.key} takes effect only in a sweep. Add -m, or remove it.")

@@ -3,46 +3,76 @@
 import datetime
 import glob
 import os
-import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from trainer.config.environment_values import read_numbers
+from trainer.config.references import reachable, references
 from trainer.config.roles import OlderRuns, Role, TaskDeclaration
-from trainer.config.schema import Config, as_list, flatten, keys_with, marked_with
+from trainer.config.schema import (
+    as_list,
+    flatten,
+    is_setting,
+    keys_with,
+    marked_with,
+    without_folder,
+)
 from trainer.errors import ConfigError
 from trainer.utils.instantiate import import_modules
 from trainer.utils.validation import coerce
 
-_REFERENCE = re.compile(r"(?<!\\)\$\{(\.*)([^\s.:${}\[]+)[.}\[]")
+_OUTPUT_DIR = ("hydra", "runtime", "output_dir")
 
 
-def resolve(values: dict[str, Any], task: TaskDeclaration) -> dict[str, Any]:
-    register_resolvers(task)
+def resolve(values: dict[str, Any], task: TaskDeclaration, own: Collection[str]) -> dict[str, Any]:
+    """The settings' final values. The user's `own` keys have had their effect, and are gone."""
     section = values.get("task")
     if isinstance(section, dict) and section.get("train") == "???" and task.sources_in(section):
         values = values | {"task": section | {"train": None}}
-    with _explaining():
-        config = OmegaConf.create(values)
-        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-
-    # A key of the user's own takes effect if another key refers to it.
-    for key in resolved.keys() - {field.name for field in fields(Config)}:
-        if _is_referred_to(key, values):
-            del resolved[key]
-    # It stays the user's if the trainer has since got a setting of that name.
-    resolved |= {key: marked_with(OlderRuns)[key].value for key in taken_by_user(values)}
+    keys = [key for key in values if key not in own and key != "hydra"]
+    resolved = resolve_keys(values, keys, task)
+    read_numbers(resolved, values, task)
+    resolved |= {key: mark.value for key, mark in marked_with(OlderRuns).items() if key in own}
 
     resolved |= {key: _absolute(resolved.get(key)) for key in keys_with(Role.PATH)}
     if isinstance(section := resolved.get("task"), dict):
         for node in (section, *task.sources_in(section)):
             node |= {key: _absolute(node[key]) for key in task.having(Role.PATH) if key in node}
-    return dict(resolved)
+
+    saved = {key: resolved[key] for key in keys if key not in ("run_dir", "resume")}
+    if _OUTPUT_DIR in reachable(values, [(str(key),) for key in saved]):
+        (folder,) = resolve_keys(values, [".".join(_OUTPUT_DIR)], task).values()
+        if without_folder(saved, folder) != saved:
+            resolved["_output_dir"] = folder
+    return resolved
+
+
+def resolve_keys(
+    values: dict[str, Any], keys: Iterable[Any], task: TaskDeclaration
+) -> dict[str, Any]:
+    """As in Hydra, only what these keys need is resolved. A key below the top is dotted."""
+    register_resolvers(task)
+    resolved = {}
+    with _explaining():
+        config = OmegaConf.create(values)
+        for key in keys:
+            node = config
+            for part in [key] if key in values else key.split("."):
+                node = node[part]
+            resolved[key] = resolve_node(node)
+    return resolved
+
+
+def resolve_node(node: Any) -> Any:
+    if OmegaConf.is_config(node):
+        return OmegaConf.to_container(node, resolve=True, throw_on_missing=True, enum_to_str=True)
+    return node
 
 
 @contextmanager
@@ -52,55 +82,44 @@ def _explaining() -> Iterator[None]:
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key} has no default. Add {error.full_key}=...") from None
     except OmegaConfBaseException as error:
-        reason = str(error).partition("\n")[0]
-        raise ConfigError(
-            f"Cannot resolve {error.full_key or 'the config'}: {reason}. "
-            "For a literal ${, write \\${."
-        ) from None
+        reason = str(error).partition("\n")[0].rstrip(".")
+        advice = "For a literal ${, write \\${."
+        if "Unsupported interpolation type" in reason:
+            advice = f"Name the module that registers it, as in imports=[my_resolvers]. {advice}"
+        key = error.full_key or "the config"
+        raise ConfigError(f"Cannot resolve {key}: {reason}. {advice}") from None
 
 
-def taken_by_user(values: dict[str, Any]) -> list[str]:
-    """The newer top-level settings that another key refers to, which makes them the user's own."""
-    newer = [key for key in marked_with(OlderRuns) if key in values]
-    # Notes that quote ${tags} do not take the tags away, unless the notes are the user's own too.
-    referred = set(_top_keys_in({key: v for key, v in values.items() if key != "notes"}))
+def own_keys(values: Mapping[str, Any]) -> set[str]:
+    """The top-level keys that another key refers to, and that are therefore the user's own.
+
+    Such a key stays the user's if the trainer has since got a setting of that name.
+    """
+    # Neither notes that quote ${tags}, nor a folder that is named after them, takes the tags away.
+    others = {key: v for key, v in values.items() if key not in ("notes", "hydra")}
+    referred = {path[0] for path in references(others)}
     if "notes" in referred:
-        referred.update(_top_keys_in({"notes": values.get("notes")}))
-    return [key for key in newer if key in referred]
-
-
-def _top_keys_in(node: Any, depth: int = 0) -> Iterator[str]:
-    """The top-level keys that a node's ${...} name. Each leading dot goes one level up."""
-    if isinstance(node, dict | list):
-        for item in node.values() if isinstance(node, dict) else node:
-            yield from _top_keys_in(item, depth + 1)
-    elif isinstance(node, str):
-        yield from (key for dots, key in _REFERENCE.findall(node) if len(dots) in (0, depth))
+        referred |= {path[0] for path in references(values.get("notes"), ("notes",))}
+    anywhere = {path[0] for path in references(values)}
+    unknown = {key for key in anywhere if not is_setting(key) and key != "hydra"}
+    return unknown | (referred & marked_with(OlderRuns).keys())
 
 
 def import_first(values: dict[str, Any]) -> None:
     """Imports the modules of `imports`, whose resolvers and registrations the rest may need."""
     names = values.get("imports")
-    if not names or "imports" in taken_by_user(values):
-        return
     if "${" in str(names):
-        register_resolvers(TaskDeclaration())
-        with _explaining():
-            node = OmegaConf.create(values).imports
-            names = OmegaConf.to_object(node) if OmegaConf.is_config(node) else node
-    import_modules(coerce(as_list(names), list[str], "imports"))
-
-
-def _is_referred_to(key: Any, values: dict[str, Any]) -> bool:
-    return bool(re.search(rf"(?<!\\)\$\{{\.*{re.escape(str(key))}[.}}\[]", repr(values)))
+        names = resolve_keys(values, ["imports"], TaskDeclaration())["imports"]
+    if names:
+        import_modules(coerce(as_list(names), list[str], "imports"))
 
 
 def task_name(values: dict[str, Any]) -> Any:
     """`task.name`, which may itself be a ${...}. If that fails, `resolve` says why."""
     name = flatten(values).get("task.name")
     if "${" in str(name):
-        with suppress(OmegaConfBaseException):
-            return OmegaConf.create(values).task.name
+        with suppress(ConfigError):
+            return resolve_keys(values, ["task.name"], TaskDeclaration())["task.name"]
     return name
 
 
@@ -109,8 +128,19 @@ def register_resolvers(task: TaskDeclaration) -> None:
         return next(choices[key] for key in task.default_keys(_root_.task) if key in choices)
 
     OmegaConf.register_new_resolver("per_task", per_task, replace=True)
-    if not OmegaConf.has_resolver("now"):
-        OmegaConf.register_new_resolver("now", lambda form: datetime.datetime.now().strftime(form))
+    # Hydra registers these two only when it runs a job.
+    for name, resolver in {"now": _now, "python_version": _python_version}.items():
+        if not OmegaConf.has_resolver(name):
+            OmegaConf.register_new_resolver(name, resolver, use_cache=True)
+
+
+def _now(form: str) -> str:
+    return datetime.datetime.now().strftime(form)
+
+
+def _python_version(level: str = "minor") -> str:
+    parts = ("major", "minor", "micro").index(level) + 1
+    return ".".join(map(str, sys.version_info[:parts]))
 
 
 def _absolute(value: Any) -> Any:

@@ -5,12 +5,19 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from trainer.config.schema import GROUPS, Alternatives, KeptKeys, marked_with
+from omegaconf import OmegaConf
+
+from trainer.config.schema import GROUPS, Alternatives, KeptKeys, is_setting, marked_with
 from trainer.errors import ConfigError
 
 
-def lay_over(values: dict[str, Any], layer: Mapping[str, Any], source: str) -> None:
-    """Merges `layer` into `values`. `source` names the layer in messages."""
+def lay_over(
+    values: dict[str, Any], layer: Mapping[str, Any], source: str, may_rename: bool = False
+) -> None:
+    """Merges `layer` into `values`. `source` names the layer in messages.
+
+    With `may_rename`, a group's new `name` drops the keys that were meant for the old one.
+    """
     for group in GROUPS:
         if isinstance(option := layer.get(group), str):
             raise ConfigError(
@@ -18,11 +25,12 @@ def lay_over(values: dict[str, Any], layer: Mapping[str, Any], source: str) -> N
                 f"`defaults: [override /{group}: {option}]`."
             )
         renames = isinstance(option, Mapping) and "name" in option and group in values
-        if renames and source.startswith("experiment/"):
+        if renames and may_rename:
             _drop_keys_of_other_name(values, group, layer[group]["name"])
     # A bare `train:` line leaves the section as it is.
-    bare = [key for key, new in layer.items() if new is None and isinstance(values.get(key), dict)]
-    _merge(values, {key: new for key, new in layer.items() if key not in bare})
+    sections = [key for key in values if is_setting(key) and isinstance(values[key], dict)]
+    bare = [key for key in sections if layer.get(key) is None]
+    _merge(values, {key: new for key, new in layer.items() if key not in bare}, values)
     for section, alternatives in marked_with(Alternatives).items():
         given = layer.get(section)
         said = [
@@ -50,10 +58,11 @@ def carried_over(group: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> 
 def assign(values: dict[str, Any], key: str, value: Any) -> None:
     """Sets a dotted key, in which a number picks an item of a list."""
     holder, last = _holder(values, key)
-    if isinstance(value, Mapping) and isinstance(holder, dict):
-        _merge(holder, {last: value})
+    old = holder.get(last) if isinstance(holder, dict) else holder[last]
+    if isinstance(value, Mapping) and isinstance(old, dict) and not _other_target(old, value):
+        _merge(old, value, values, tuple(key.split(".")))
     else:
-        holder[last] = value
+        holder[last] = copy.deepcopy(value)
 
 
 def remove(values: dict[str, Any], key: str) -> None:
@@ -81,24 +90,41 @@ def _holder(values: dict[str, Any], key: str) -> tuple[Any, Any]:
             )
         return int(part)
 
-    for part, following in pairwise([*path, last]):
+    for depth, (part, following) in enumerate(pairwise([*path, last]), start=1):
         place = index(part)
         unset: tuple[Any, ...] = (None, "???") if following.isdecimal() else (None, "???", [])
         if isinstance(holder, dict) and holder.get(place) in unset:
             holder[place] = {}
+        holder[place] = _expanded(holder[place], values, tuple(path[:depth]))
         holder = holder[place]
         if not isinstance(holder, dict | list):
             raise ConfigError(f"Cannot set {key}: {part} is a single value, {holder!r}.")
     return holder, index(last)
 
 
-def _merge(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
+def _merge(
+    node: dict[Any, Any], layer: Mapping[Any, Any], root: dict[str, Any], path: tuple[str, ...] = ()
+) -> None:
+    """As OmegaConf merges, except that a new `_target_` or a new kind of value replaces a node."""
     for key, new in layer.items():
-        old = values.get(key)
+        old, place = node.get(key), (*path, str(key))
+        if isinstance(new, Mapping):
+            old = _expanded(old, root, place)
         if isinstance(new, Mapping) and isinstance(old, dict) and not _other_target(old, new):
-            _merge(old, new)
-        else:
-            values[key] = copy.deepcopy(new)
+            node[key] = old
+            _merge(old, new, root, place)
+        elif new != "???" or old is None:
+            node[key] = copy.deepcopy(new)
+
+
+def _expanded(value: Any, root: dict[str, Any], path: tuple[str, ...]) -> Any:
+    """For `model: ${small}`, a copy of `small`, so that a change to one key keeps the others."""
+    if not (isinstance(value, str) and value.startswith("${")):
+        return value
+    found = OmegaConf.select(
+        OmegaConf.create(root), ".".join(path), throw_on_resolution_failure=False
+    )
+    return OmegaConf.to_container(found) if OmegaConf.is_config(found) else value
 
 
 def _other_target(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

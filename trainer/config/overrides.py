@@ -10,7 +10,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from trainer.config.schema import flatten
+from trainer.config.schema import OUTPUT_DIR, flatten, with_texts
 from trainer.errors import ConfigError
 from trainer.utils.urls import refuse_credentials
 
@@ -39,6 +39,11 @@ class Override:
         if found["key"] in _TAKE_A_URL:  # Any other message about the word would repeat it.
             refuse_credentials(found["text"] or "", found["key"])
         return cls(found["sign"] or "", found["key"], found["text"] or "")
+
+    @property
+    def word(self) -> str:
+        is_bare = self.sign == "~" and not self.text
+        return f"{self.sign}{self.key}" + ("" if is_bare else f"={self.text}")
 
     def keys_set(self) -> list[str]:
         return [self.key]
@@ -114,14 +119,13 @@ class TypedWord(str):
 
 
 def escape(value: Any) -> Any:
-    """Keeps OmegaConf from reading ${...} in values that are final."""
-    if isinstance(value, dict):
-        return {key: escape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", value)
-    return value
+    """Keeps OmegaConf from reading ${...} in values that are final, other than OUTPUT_DIR."""
+
+    def escaped(text: str) -> str:
+        parts = text.split(OUTPUT_DIR)
+        return OUTPUT_DIR.join(re.sub(r"(\\*)\$\{", r"\1\1\\${", part) for part in parts)
+
+    return with_texts(value, escaped)
 
 
 def is_path(text: str) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal
@@ -186,18 +186,26 @@ class Config:
     tags: Annotated[list[str], Role.EXECUTION, OlderRuns([])]
     notes: Annotated[str | None, Role.EXECUTION, OlderRuns(None)]
     imports: Annotated[list[str], Role.EXECUTION, _READ_AFTER_TRAINING, OlderRuns([])]
+    # It is no setting, but the run's folder, if a value has taken that from ${hydra:...}.
+    _output_dir: str | None = None
+
+    @property
+    def output_dir(self) -> str | None:
+        return self._output_dir
 
     def saved(self) -> dict[str, Any]:
         """The plain values for config.yaml, which holds no path to its own folder."""
         values = dataclasses.asdict(self)
-        del values["run_dir"], values["resume"]
+        del values["run_dir"], values["resume"], values["_output_dir"]
         for section, name, _ in _without_effect(values):
             del values[section][name]
-        return values
+        return dict(without_folder(values, self._output_dir)) if self._output_dir else values
 
 
 GROUPS = ("task", "optim", "sched", "amp", "parallel", "accum")
 NAMED_GROUPS = ("task", "optim", "sched")  # Their `name` picks a class.
+# A saved config keeps this one ${...}, so that it leads to wherever the run is now.
+OUTPUT_DIR = "${hydra:runtime.output_dir}"
 _ONE_OR_SEVERAL = ("log.to", "tags", "imports")  # A single value stands for a list of one.
 
 
@@ -206,6 +214,15 @@ def has_role(key: str, role: Role) -> bool:
     annotations = _annotations()
     keys = {key.partition(".")[0], key} & annotations.keys()
     return any(roles_in(annotations[each]) & role for each in keys)
+
+
+def is_setting(key: Any) -> bool:
+    """Whether a top-level key is the trainer's. Any other is the user's own, or a mistake."""
+    return key in _annotations()
+
+
+def annotation_at(key: str) -> Any:
+    return _annotations().get(key)
 
 
 def keys_with(role: Role) -> list[str]:
@@ -281,6 +298,21 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def with_texts(node: Any, change: Callable[[str], str]) -> Any:
+    """A copy of the node, with every text in it changed."""
+    if isinstance(node, dict):
+        return {key: with_texts(item, change) for key, item in node.items()}
+    if isinstance(node, list):
+        return [with_texts(item, change) for item in node]
+    return change(node) if isinstance(node, str) else node
+
+
+def without_folder(node: Any, folder: str) -> Any:
+    """A copy of the node, with OUTPUT_DIR in place of the folder's path."""
+    path = re.compile(rf"(?<![\w.-]){re.escape(folder)}(?=[/\\]|\Z)")
+    return with_texts(node, lambda text: path.sub(OUTPUT_DIR, text))
+
+
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
@@ -293,7 +325,8 @@ def _read(section: Any, values: Any, prefix: str, given: list[str]) -> Any:
     checked = {}
     for key, value in values.items():
         if key not in types:
-            raise ConfigError(_unknown(prefix, str(key), value, list(types), given))
+            known = [name for name in types if not name.startswith("_")]
+            raise ConfigError(_unknown(prefix, str(key), value, known, given))
         if inner := _section_type(types[key]):
             checked[key] = _read(inner, value, f"{prefix}{key}.", given)
         elif prefix + key in _ONE_OR_SEVERAL:
@@ -317,4 +350,5 @@ def _unknown(prefix: str, key: str, value: Any, known: list[str], given: list[st
     meant = _MEANT.get(last) or next(iter(elsewhere), None)
     hint = f" Did you mean {meant}?" if meant else did_you_mean(key, known, prefix)
     where = f"Under {prefix[:-1]} there are" if prefix else "At the top there are"
-    return f"Unknown setting {whole}.{hint} {where}: {', '.join(known)}."
+    own = "" if prefix else " A key of your own takes effect only if another refers to it."
+    return f"Unknown setting {whole}.{hint} {where}: {', '.join(known)}.{own}"

@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from hydra.errors import HydraException, MissingConfigException
@@ -12,8 +13,18 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.axes import MOST_JOBS, Axis, readable_by_hydra
-from trainer.config.compose import group_choices, sweep_settings
+from trainer.config.command import Command
+from trainer.config.context import ConfigContext, ContextOrDirs
 from trainer.config.hydra_adapter import ConfigFiles
+from trainer.config.hydra_settings import (
+    NAMING,
+    RUN_DIR,
+    SWEEP_DIR,
+    is_hydra_key,
+    refuse_replaced,
+    replacement,
+    with_run_dir,
+)
 from trainer.config.interpolation import register_resolvers
 from trainer.config.overrides import Override
 from trainer.config.roles import TaskDeclaration
@@ -22,41 +33,29 @@ from trainer.errors import ConfigError
 
 Point = dict[str, str]  # One job's value for each swept key, as Hydra writes it.
 
-# Hydra's settings for what the trainer does itself.
-_REPLACED = {
-    "run": "Use run_dir.",
-    "sweep": "Use run_dir, in which each job's folder is named after its values.",
-    "job.config": "Each job's folder is named after its values.",
-    "searchpath": "Use --config-dir FOLDER.",
-    "job.chdir": "Jobs run in the working directory.",
-    "output_subdir": "Each job's folder has its config.yaml.",
-    "verbose": "Each job's folder has its train.log.",
-    "help": "Remove it.",
-    "hydra_help": "Remove it.",
-}
-
 
 @dataclass(frozen=True)
 class SweepWords:
-    config_dirs: tuple[str, ...]
+    context: ConfigContext
+    files: ConfigFiles
     words: list[str]  # All but Hydra's own, in order.
     axes: dict[str, Axis]
     composing: list[str]  # The words that Hydra composes its own config from.
     hydra: DictConfig  # That config. Its `hydra` node holds the launcher and the sweeper.
 
     @classmethod
-    def read(cls, given: Sequence[str], config_dirs: Sequence[str] = ()) -> "SweepWords":
-        files = ConfigFiles(config_dirs)
-        for_hydra, words = _divide(given)
-        fixed = [word for word in words if not Axis.read(Override.parse(word), files.loader)]
-        in_files = sweep_settings(fixed, config_dirs)
-        _refuse_replaced(in_files | {each.key: each.text for each in for_hydra})
-        choices = group_choices([Override.parse(word) for word in fixed], files, None)
-        composing = [*choices.values(), *map(readable_by_hydra, for_hydra)]
+    def read(cls, given: Sequence[str], context: ContextOrDirs = ()) -> "SweepWords":
+        context, loader = ConfigContext.of(context), ConfigFiles(context).loader
+        for_hydra, words = _divide(with_run_dir(given, is_sweep=True))
+        fixed = [word for word in words if not Axis.read(Override.parse(word), loader)]
+        command = Command.read(fixed, context)
+        files, in_files = command.files, command.hydra_settings()
+        refuse_replaced(in_files | {each.key: each.text for each in for_hydra})
+        composing = [*command.choose(skip_missing=True).words, *map(readable_by_hydra, for_hydra)]
         config = _compose(files, composing)
 
         words, axes = _last_wins([*_take_params(config), *words], files)
-        sweep = cls(tuple(config_dirs), words, axes, composing, config)
+        sweep = cls(context, files, words, axes, composing, config)
         if "experiment" in axes:
             sweep._refuse_settings_by_experiment(in_files)
         return sweep
@@ -73,7 +72,20 @@ class SweepWords:
     def hydra_values(self) -> dict[str, Any]:
         """Hydra's own settings. Some of their interpolations can be resolved only inside a job."""
         node: Any = OmegaConf.to_container(self.hydra.hydra, enum_to_str=True)
-        return {key: value for key, value in node.items() if not _replacement(f"hydra.{key}")}
+        unread = [key for key in node if key in ("run", "sweep") or replacement(f"hydra.{key}")]
+        return {key: value for key, value in node.items() if key not in unread}
+
+    def in_folder(self, folder: Path) -> "SweepWords":
+        facts = {"hydra.mode": "MULTIRUN", SWEEP_DIR: str(folder.absolute())}
+        return replace(self, context=self.context.with_facts(facts))
+
+    def context_at(self, point: Point, number: int | None = None) -> ConfigContext:
+        """A grid numbers its jobs in their order. A sweeper plugin gives the `number` itself."""
+        if self.is_grid:
+            number = 0
+            for key, axis in self.axes.items():
+                number = number * len(axis.values) + list(axis.values).index(point[key])
+        return self.context.with_facts({"hydra.job.num": number or 0, "hydra.job.id": number or 0})
 
     def points(self) -> Iterator[Point]:
         """Every job of a grid. For a sweeper plugin, enough jobs to try each value once."""
@@ -108,49 +120,40 @@ class SweepWords:
 
     def _refuse_settings_by_experiment(self, in_force: Mapping[str, Any]) -> None:
         for name in self.axes["experiment"].values.values():
-            if sweep_settings([*self.fixed, f"experiment={name}"], self.config_dirs) != in_force:
+            command = Command.read([*self.fixed, f"experiment={name}"], self.context)
+            if _shared_by_jobs(command.hydra_settings()) != _shared_by_jobs(in_force):
                 raise ConfigError(
                     f"experiment={name} has settings for Hydra, which cannot differ from job to "
                     "job. Give them on the command line, or sweep that experiment alone."
                 )
 
 
-def asks_for_sweep(given: Sequence[str], config_dirs: Sequence[str]) -> bool:
-    """Whether hydra.mode, as a word or in an experiment, stands for -m."""
+def asks_for_sweep(given: Sequence[str], context: ConfigContext) -> bool:
+    """Whether hydra.mode, as a word or in a file, stands for -m."""
     for_hydra, words = _divide(given)
     modes = [each.text for each in for_hydra if each.key == "hydra.mode"]
-    if not modes and (config_dirs or any("experiment=" in word for word in words)):
-        loader = ConfigFiles(config_dirs).loader
+    if not modes and context.has_files:
+        loader = ConfigFiles(context).loader
         fixed = [word for word in words if not Axis.read(Override.parse(word), loader)]
-        modes = [sweep_settings(fixed, config_dirs).get("hydra.mode", "")]
+        modes = [Command.read(fixed, context).hydra_settings().get("hydra.mode", "")]
     return modes[-1:] == ["MULTIRUN"]
 
 
 def _divide(given: Sequence[str]) -> tuple[list[Override], list[str]]:
-    for_hydra, words = [], []
-    for word in given:
-        if (override := Override.parse(word)).key.startswith(("hydra.", "hydra/")):
-            for_hydra.append(override)
-        else:
-            words.append(word)
-    return for_hydra, words
+    """Hydra's own words, and those of the jobs. Some are both."""
+    parsed = [(word, Override.parse(word)) for word in given]
+    words = [w for w, each in parsed if not is_hydra_key(each.key) or each.key.startswith(NAMING)]
+    return [each for _, each in parsed if is_hydra_key(each.key)], words
 
 
-def _refuse_replaced(settings: Mapping[str, Any]) -> None:
-    for key, value in settings.items():
-        if (fix := _replacement(key)) and (key, str(value).lower()) != ("hydra.job.chdir", "false"):
-            raise ConfigError(f"{key} has no effect here. {fix}")
-
-
-def _replacement(key: str) -> str | None:
-    fixes = (fix for name, fix in _REPLACED.items() if f"{key}.".startswith(f"hydra.{name}."))
-    return next(fixes, None)
+def _shared_by_jobs(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in settings.items() if k != RUN_DIR and not k.startswith(NAMING)}
 
 
 def _compose(files: ConfigFiles, words: list[str]) -> DictConfig:
     register_resolvers(TaskDeclaration())
     try:
-        return files.loader.load_configuration("config", words, RunMode.MULTIRUN)
+        return files.loader.load_configuration(files.name, words, RunMode.MULTIRUN)
     except MissingConfigException as error:
         raise ConfigError(files.explain_missing(error)) from None
     except HydraException as error:

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.overrides import escape
+from trainer.config.schema import OUTPUT_DIR, with_texts
 from trainer.data.formats.text import read_text
 from trainer.errors import ConfigError
 
@@ -43,8 +44,12 @@ def read_yaml(path: Path) -> tuple[DictConfig, str]:
 
 
 def read_values(path: Path, resolve: bool = False) -> dict[str, Any]:
+    """With `resolve`, they are as `Config.saved` gave them."""
+    values: Any = OmegaConf.to_container(read_yaml(path)[0])
     try:
-        values: Any = OmegaConf.to_container(read_yaml(path)[0], resolve=resolve)
+        if resolve:
+            kept = with_texts(values, lambda text: text.replace(OUTPUT_DIR, f"\\{OUTPUT_DIR}"))
+            values = OmegaConf.to_container(OmegaConf.create(kept), resolve=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{path} cannot be resolved: {error}") from None
     return dict(values)

@@ -20,7 +20,7 @@ from trainer.loggers.history import STEPS, TEXTS, rewind_history
 from trainer.mirror.contents import steps_kept_with
 from trainer.runs.environment.starts import inherit_starts
 from trainer.runs.folder import RunFolder, Summary, new_run_path
-from trainer.runs.request import RunRequest, config_in
+from trainer.runs.request import RunRequest, config_in, run_to_continue
 from trainer.runs.restore import Restored, restore
 from trainer.training.progress import Progress
 from trainer.utils.console import log
@@ -60,11 +60,12 @@ class ClaimedFolder:
             return cls(folder, checkpoint, tuple(damaged), restored)
 
         if request.config.resume == "auto":
-            if folder.holds_foreign_files() or list_checkpoints(folder.checkpoints):
+            is_foreign = folder.holds_foreign_files(but_log=request.in_hydra_folder)
+            if is_foreign or list_checkpoints(folder.checkpoints):
                 raise ConfigError(
                     f"{path} holds files that a run would overwrite. Choose another run_dir."
                 )
-        elif folder.is_occupied():
+        elif request.finds_occupied(folder):
             forks = "A resume from another place or an older checkpoint needs a new run_dir."
             resumes = "To continue the run in it, add resume=auto; or choose another run_dir."
             raise ConfigError(f"{path} is not empty. {forks if origin else resumes}")
@@ -115,16 +116,6 @@ class ClaimedFolder:
         rewound |= self.restored.step is not None  # The trackers' files are from before that.
         rewind_history(folder.path / STEPS, progress.step, evaluated=True)
         return earlier is not None and earlier.ended_in_order and not rewound
-
-
-def run_to_continue(origin: Path) -> Path | None:
-    """The run that a resume goes on in. `None` for a checkpoint that later work has followed."""
-    if not is_checkpoint(origin):
-        return origin
-    origin = origin.resolve()
-    newest = list(list_checkpoints(origin.parent).values())[-1:]
-    is_newest_of_run = origin.parent.name == "checkpoints" and newest == [origin]
-    return origin.parent.parent if is_newest_of_run else None
 
 
 def _fork(checkpoint: Checkpoint, folder: RunFolder) -> None:

@@ -134,9 +134,14 @@ class RunFolder:
     def is_occupied(self) -> bool:
         return any(not path.name.startswith(".") for path in self.path.iterdir())
 
-    def holds_foreign_files(self) -> bool:
+    def holds_foreign_files(self, but_log: bool = False) -> bool:
         """Whether starting here would overwrite something that no run wrote."""
-        return self.summary() is None and any((self.path / name).exists() for name in OWN_NAMES)
+        return self.summary() is None and self.holds_own_names(but_log)
+
+    def holds_own_names(self, but_log: bool = False) -> bool:
+        """Hydra gives train.py a train.log, which a run only adds to."""
+        names = [name for name in OWN_NAMES if not (but_log and name == "train.log")]
+        return any((self.path / name).exists() for name in names)
 
     def summary(self) -> Summary | None:
         try:

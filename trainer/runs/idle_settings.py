@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trainer.config.compose import empty_experiments, keys_set_by_user
+from trainer.config.command import Command
 from trainer.runs.recipes import Recipes
 from trainer.runs.request import RunRequest
 from trainer.training.state import Training
@@ -14,10 +14,11 @@ Idle = Iterator[tuple[str, str]]
 
 def warn_of_idle_settings(request: RunRequest, recipes: Recipes, training: Training) -> None:
     """Only for what the user has set: a default that has no effect misleads nobody."""
-    for name in empty_experiments(request.words, request.config_dirs):
+    command = Command.read(request.words, request.context)
+    for name in command.empty_experiments():
         log.warning("%s is empty, so it has no effect. Check that it was saved.", name)
     idle = [*_of_optimizer(recipes, training), *_of_scheduler(recipes, training)]
-    given = keys_set_by_user(request.words, request.config_dirs) if idle else set()
+    given = command.keys_set_by_user() if idle else set()
     for key, reason in idle:
         section, _, name = key.partition(".")
         # An option that is switched off asks for no effect.

@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainer.config.mappings import words_of
+from trainer.config.context import ConfigContext
 from trainer.config.overrides import Override
 from trainer.config.roles import TaskDeclaration
+from trainer.config.script_configs import job_folder, read_call
 from trainer.errors import ConfigError
 from trainer.parallel.world import own_rank
 from trainer.runs.folder import Summary
@@ -30,7 +31,8 @@ def run(
 ) -> Summary:
     """Trains as `trainer OVERRIDES` would, and returns the fields of summary.json and `run_dir`.
 
-    `overrides` is a list of KEY=VALUE words, or a dict with dotted or nested keys.
+    `overrides` is a list of KEY=VALUE words, a dict with dotted or nested keys, or the
+    `DictConfig` of a script's own `@hydra.main`.
 
     Bad config or input raises `TrainerError`, and a run that diverges raises `RuntimeError`.
     After a signal the run saves, and then raises `SystemExit` with the command's exit status.
@@ -39,13 +41,14 @@ def run(
     if isinstance(overrides, str):
         raise ConfigError('Give the overrides as a list, such as ["optim=radam"], or as a dict.')
     with messages():
-        if isinstance(overrides, Mapping):
-            overrides = words_of(overrides)
-        config_dirs = [config_dir] if config_dir else []
+        words, context = read_call(overrides, ConfigContext.of([config_dir] if config_dir else []))
         if task is None:
-            request = RunRequest.read(overrides, config_dirs)
+            request = RunRequest.read(words, context)
         else:
-            request = _request_with(task, overrides, config_dirs)
+            request = _request_with(task, words, context)
+        if (own := job_folder()) and (run_dir := request.config.run_dir):
+            is_same = Path(own).resolve() == Path(run_dir).resolve()
+            request = replace(request, in_hydra_folder=is_same)
         result = launch(request, started, task)
     if result.signal:
         raise SystemExit(128 + result.signal)
@@ -68,9 +71,7 @@ def launch(request: RunRequest, started: float, task: Task | None = None) -> Run
     return train_in_processes(count, request, started, task)
 
 
-def _request_with(
-    task: Task, words: Sequence[str], config_dirs: Sequence[str | Path]
-) -> RunRequest:
+def _request_with(task: Task, words: Sequence[str], context: ConfigContext) -> RunRequest:
     if not isinstance(task, Task):
         raise ConfigError(f"task must be an instance of a trainer.Task subclass, not {task!r}.")
     for word in words:
@@ -79,7 +80,7 @@ def _request_with(
     section = task_section(task)
     request = RunRequest.read(
         ["task=custom", "task.name=given", *words],
-        config_dirs,
+        context,
         task=TaskDeclaration.of_object(task),
     )
     if len(request.config.task) > 1:

@@ -17,9 +17,14 @@ from trainer.config.schema import Config, has_role
 from trainer.errors import CheckpointError, ConfigError, MirrorUnavailable
 from trainer.mirror.contents import Contents, Lineage, split_checkpoint
 from trainer.mirror.storage import Storage
-from trainer.runs.claim import run_to_continue
 from trainer.runs.folder import RunFolder
-from trainer.runs.request import RunRequest, config_in, mirrored_config, saved_config
+from trainer.runs.request import (
+    RunRequest,
+    config_in,
+    mirrored_config,
+    run_to_continue,
+    saved_config,
+)
 from trainer.task import Task
 from trainer.utils.console import log
 from trainer.utils.files import user_path
@@ -171,7 +176,7 @@ def _over(request: RunRequest, saved: dict[str, Any], task: Task | None) -> RunR
     """The command's words, laid over the config that is in force in the mirror."""
     asked = request.config
     declared = TaskDeclaration.of_object(task) if task else None
-    config = compose(request.words, request.config_dirs, saved, declared)
+    config = compose(request.words, request.context, saved, declared)
     config = replace(
         config,
         run_dir=asked.run_dir,

@@ -1,9 +1,11 @@
 """Resolves every name in a config and checks every argument, before any model or data loads."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from trainer.callback import Callback
@@ -14,6 +16,7 @@ from trainer.errors import ConfigError
 from trainer.loggers.base import Sink, Start
 from trainer.loggers.trackers import find_trackers
 from trainer.optim.build import OptimizerRecipe
+from trainer.parallel.world import own_rank
 from trainer.registry import TASKS
 from trainer.runs.environment.survey import survey_software
 from trainer.runs.mixture import check_mixture
@@ -41,6 +44,11 @@ class Recipes:
 
     @classmethod
     def read(cls, config: Config, task: Task | None = None) -> "Recipes":
+        with _folder_for_constructors(config.output_dir):
+            return cls._read(config, task)
+
+    @classmethod
+    def _read(cls, config: Config, task: Task | None) -> "Recipes":
         import_modules(config.imports)
         for group in NAMED_GROUPS:
             if is_target(getattr(config, group)):
@@ -70,6 +78,22 @@ class Recipes:
         """It is first asked for before the build, which may change the state of the user's code."""
         named = [self.optimizer.entry.target, self.scheduler.entry.target]
         return survey_software(self.config, [self.task, *self.callbacks.values()], named)
+
+
+@contextmanager
+def _folder_for_constructors(folder: str | None) -> Iterator[None]:
+    """Code that is given ${hydra:runtime.output_dir} expects it to exist, as it does in Hydra."""
+    places = [Path(folder), *Path(folder).parents] if folder else []
+    new = [path for path in places if not path.exists()]
+    with suppress(OSError):  # The run says so when it claims the folder.
+        for path in reversed(new):
+            path.mkdir(exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in () if own_rank() else new:  # Another rank may be about to write there.
+                path.rmdir()
 
 
 def read_optimizer(options: Mapping[str, Any], seed: int) -> OptimizerRecipe:

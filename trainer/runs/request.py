@@ -8,7 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer.config.compose import compose, run_keys, sweep_settings
+from trainer.config.command import Command
+from trainer.config.compose import config_of, run_keys
+from trainer.config.context import ConfigContext, ContextOrDirs
+from trainer.config.hydra_settings import RUN_DIR, refuse_in_single_run
 from trainer.config.overrides import escape
 from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import NAMED_GROUPS, Config
@@ -16,7 +19,7 @@ from trainer.config.yaml_files import read_values
 from trainer.errors import CheckpointError, ConfigError, TrainerError
 from trainer.mirror.contents import Contents, is_remote, split_checkpoint
 from trainer.mirror.storage import Storage
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, new_run_path
 from trainer.utils.files import refuse_url, user_path
 from trainer.utils.urls import is_url, refuse_credentials
 
@@ -28,11 +31,12 @@ if TYPE_CHECKING:
 class RunRequest:
     config: Config
     origin: Path | str | None  # The run or checkpoint to continue. Text is a mirror's URL.
-    config_dirs: tuple[str, ...] = ()
+    context: ConfigContext = field(default_factory=ConfigContext)
     in_sweep: bool = False
     words: tuple[str, ...] = ()
     # It is read here, since the processes of `parallel.nproc` have a command line of their own.
     command: tuple[str, ...] = field(default_factory=lambda: tuple(sys.argv), kw_only=True)
+    in_hydra_folder: bool = False  # The folder is that of the calling script's own Hydra job.
     # Only a launch looks at the mirror, and sets these.
     fetch_from: str | None = None  # This may have a newer checkpoint than the run's folder.
     run_id: str | None = None  # The mirror knows the run by this, though it has no checkpoint.
@@ -41,22 +45,52 @@ class RunRequest:
     def read(
         cls,
         words: Sequence[str],
-        config_dirs: Sequence[str | Path] = (),
+        context: ContextOrDirs = (),
         in_sweep: bool = False,
         task: TaskDeclaration | None = None,
     ) -> "RunRequest":
-        keys = run_keys(words, config_dirs)
-        if not in_sweep and (unused := sweep_settings(words, config_dirs)):
-            raise ConfigError(
-                f"The experiment sets {next(iter(unused))}, which takes effect only in a sweep. "
-                "Run it with `trainer -m`, or remove that setting."
-            )
-        refuse_url(keys["run_dir"], "run_dir")
-        origin = _origin(keys["resume"], keys["run_dir"])
-        config = compose(words, config_dirs, saved_config(origin) if origin else None, task)
+        command = Command.read(words, context)
+        keys = run_keys(command, is_sweep=in_sweep)
+        if not in_sweep:
+            is_shared = bool(command.files.primary)
+            source = "A config file" if is_shared else "The experiment"
+            refuse_in_single_run(command.hydra_settings(), source, is_shared)
+        refuse_url(keys.run_dir, "run_dir")
+        origin = _origin(keys.resume, keys.run_dir)
+        home = run_to_continue(origin) if isinstance(origin, Path) else None
+        run_dir = None if home and keys.is_default and keys.resume != "auto" else keys.run_dir
+        folder = user_path(run_dir) if run_dir else home or new_run_path()
+
+        facts = {RUN_DIR: str(folder)} | ({"run_dir": run_dir} if run_dir else {})
+        context = command.context.with_facts(facts).with_output_dir(folder)
+        saved = saved_config(origin) if origin else None
+        config = config_of(Command.read(words, context, saved, command.files), saved, task)
         refuse_credentials(config.init_from or "", "init_from")
-        folders = tuple(map(str, config_dirs))
-        return cls(replace(config, **keys), origin, folders, in_sweep, tuple(words))
+        if config.output_dir and not home:
+            run_dir = run_dir or str(folder)
+        config = replace(config, resume=keys.resume, run_dir=run_dir)
+        return cls(config, origin, context, in_sweep, tuple(words))
+
+    def finds_occupied(self, folder: RunFolder) -> bool:
+        """The user's own code, or Hydra, may have written there for this very run."""
+        if self.config.output_dir or self.in_hydra_folder:
+            return folder.holds_own_names(but_log=self.in_hydra_folder)
+        return folder.is_occupied()
+
+
+def run_to_continue(origin: Path) -> Path | None:
+    """The run that a resume goes on in. `None` for a checkpoint that later work has followed."""
+    if RunFolder(origin).config.is_file():
+        return origin  # That much is known without torch.
+    from trainer.checkpoint.format import list_checkpoints
+    from trainer.checkpoint.locate import is_checkpoint
+
+    if not is_checkpoint(origin):
+        return origin
+    origin = origin.resolve()
+    newest = list(list_checkpoints(origin.parent).values())[-1:]
+    is_newest_of_run = origin.parent.name == "checkpoints" and newest == [origin]
+    return origin.parent.parent if is_newest_of_run else None
 
 
 def saved_config(run: Path | str) -> dict[str, Any]:

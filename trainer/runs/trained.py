@@ -12,6 +12,7 @@ from trainer.checkpoint.locate import find_weights, is_checkpoint
 from trainer.checkpoint.weights import final_weights
 from trainer.config.changes import Changes
 from trainer.config.compose import compose
+from trainer.config.context import ConfigContext
 from trainer.config.overrides import TypedWord, escape
 from trainer.config.schema import Config
 from trainer.errors import ConfigError
@@ -99,8 +100,9 @@ class TrainedRun:
 
 
 def _config_of(checkpoint: Checkpoint, words: Sequence[str]) -> Config:
+    context = ConfigContext.in_folder(checkpoint.path.resolve().parent.parent)
     # The weights may be used on another machine.
-    return compose(words, saved=config_of_checkpoint(checkpoint) | {"device": "auto"})
+    return compose(words, context, config_of_checkpoint(checkpoint) | {"device": "auto"})
 
 
 def _check_given_task(task: Task, trained: TrainedRun) -> None:

@@ -19,8 +19,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.cli.sweep.jobs import JobFolders, checked_configs, checking
 from trainer.cli.sweep.stopping import SweepStopped, raise_stopped
+from trainer.config.command import Command
 from trainer.config.compose import run_keys
+from trainer.config.context import ConfigContext
 from trainer.config.hydra_adapter import hydra_for, with_values
+from trainer.config.hydra_settings import RUN_DIR, SWEEP_DIR
 from trainer.config.overrides import Override, escape
 from trainer.config.sweeps import Point, SweepWords
 from trainer.errors import ConfigError
@@ -34,11 +37,11 @@ if TYPE_CHECKING:  # The runner imports torch, which a misspelt key need not wai
     from trainer.cli.sweep.runner import JobRunner
 
 
-def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
+def sweep(given: Sequence[str], context: ConfigContext) -> int:
     """Runs the sweep and returns its exit status."""
     if (rank := launcher_rank()) and rank.size > 1:
         raise ConfigError("Each process would run the whole sweep. Use parallel.nproc=N with -m.")
-    words = SweepWords.read(given, config_dirs)
+    words = SweepWords.read(given, context)
     if words.hydra.hydra.mode == RunMode.RUN:
         raise ConfigError("hydra.mode=RUN contradicts -m. Remove one of them.")
     launcher = words.hydra.hydra.launcher
@@ -47,17 +50,18 @@ def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
             "Each task of submitit_local would run the job alone. "
             "Use parallel.nproc=N in place of hydra.launcher.tasks_per_node."
         )
-    keys = run_keys(words.fixed, config_dirs)
-    resume, run_dir = keys["resume"], keys["run_dir"]
+    keys = run_keys(Command.read(words.fixed, context), is_sweep=True)
+    resume, run_dir = keys.resume, keys.run_dir
     if resume == "auto" and not run_dir:
         raise ConfigError("resume=auto needs a folder to look in. Add run_dir=...")
     if resume and resume != "auto" and (user_path(resume) / "multirun.yaml").exists():
         raise ConfigError(
             f"{resume} is a sweep. Repeat its command with run_dir={resume} resume=auto."
         )
+    path = user_path(run_dir) if run_dir else new_run_path()
+    words = words.in_folder(path)
     configs = checked_configs(words)
 
-    path = user_path(run_dir) if run_dir else new_run_path()
     resumes = bool(resume) or "resume" in words.axes
     with RunFolder(path).locked() as folder:
         _check_folder(folder, resumes)
@@ -65,7 +69,7 @@ def sweep(given: Sequence[str], config_dirs: Sequence[str]) -> int:
         if words.is_grid:
             jobs.plan(configs)
         _check_jobs(jobs, [point for point, _ in configs])
-        again = _command_to_continue(given, config_dirs, folder.path, resumes)
+        again = _command_to_continue(given, context, folder.path, resumes)
         return _run(jobs, folder, configs, again)
 
 
@@ -145,7 +149,8 @@ def _hand_to_hydra(runner: "JobRunner", config: DictConfig) -> tuple[int, Except
     plugin_messages = logger_set_to(logging.getLogger("hydra_plugins"), logging.INFO, log.handlers)
     try:
         with stop_signals_handled_by(raise_stopped if is_local else pass_on), plugin_messages:
-            hydra_for(jobs.words.config_dirs, config, jobs.describe).multirun("config", runner, [])
+            files = jobs.words.files
+            hydra_for(files, config, jobs.describe).multirun(files.name, runner, [])
     except SweepStopped as stop:
         received.append(stop.number)
     except Exception as error:
@@ -182,16 +187,15 @@ def _report(runs: list[Path], errors: dict[str, str], count: int) -> None:
 
 
 def _command_to_continue(
-    given: Sequence[str], config_dirs: Sequence[str], folder: Path, resumes: bool
+    given: Sequence[str], context: ConfigContext, folder: Path, resumes: bool
 ) -> str:
     from trainer.runs.report import program
 
     # As with a single run, what made it stop early is not repeated.
-    dropped = ("run_dir", "train.stop_after")
+    dropped = ("run_dir", RUN_DIR, SWEEP_DIR, "train.stop_after")
     words = [word for word in given if Override.parse(word).key not in dropped]
-    flags = [part for each in config_dirs for part in ("--config-dir", each)]
     place = folder if folder.is_absolute() or str(folder)[0].isalpha() else f"./{folder}"
     words.append(f"run_dir={escape(str(place))}")
     if not resumes:
         words.append("resume=auto")
-    return f"{program()} {shlex.join(['-m', *flags, *words])}"
+    return f"{program()} {shlex.join(['-m', *context.flags(), *words])}"

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.changes import values_of_older_runs
+from trainer.config.command import Command
 from trainer.config.compose import run_keys
+from trainer.config.context import ConfigContext
 from trainer.config.overrides import Override, escape
 from trainer.config.roles import Role
 from trainer.config.schema import flatten, has_role
@@ -31,7 +33,7 @@ ORIGINS = ".origins"  # This subfolder notes the run that each job forked from.
 @dataclass(frozen=True)
 class Job:
     words: list[str]
-    config_dirs: Sequence[str]
+    context: ConfigContext
     origin: str | None  # This is the run that the job forks from.
     config: dict[str, Any]  # It is the config of the job's first start.
     path: Path
@@ -43,11 +45,13 @@ class Job:
     def request(self) -> RunRequest:
         """A job always continues its own folder, so a launcher may run it again at any time."""
         words = [*self.words, f"run_dir={escape(str(self.path))}"]
-        if not self.origin or any(RunFolder(self.path).checkpoints.glob("step-*")):
+        if not self.origin:
             words.append("resume=auto")
+        elif any(RunFolder(self.path).checkpoints.glob("step-*")):
+            words.append(f"resume={escape(str(self.path.absolute()))}")
         if mirror := self.config.get("checkpoint", {}).get("mirror"):
             words.append(f"checkpoint.mirror={escape(mirror)}/{self.path.name}")
-        return RunRequest.read(words, self.config_dirs, in_sweep=True)
+        return RunRequest.read(words, self.context, in_sweep=True)
 
     def note_origin(self) -> None:
         note = _origin_note(self.path)
@@ -85,29 +89,29 @@ class JobFolders:
         for point, job in jobs:
             self._place(point, job, [self._free_name(point, job.identity)])
 
-    def chosen(self, overrides: Sequence[str]) -> Job:
+    def chosen(self, overrides: Sequence[str], number: int | None = None) -> Job:
         """The job for the words that a sweeper chose."""
-        return self.at({each.key: each.text for each in map(Override.parse, overrides)})
+        return self.at({each.key: each.text for each in map(Override.parse, overrides)}, number)
 
-    def at(self, point: Point) -> Job:
+    def at(self, point: Point, number: int | None = None) -> Job:
         if job := self._known.get(frozenset(point.items())):
             return job
         try:
-            config = _first_config(self.words, point)
+            config = _first_config(self.words, point, number)
         except TrainerError:  # A plugin drew values that do not go together, as the job will say.
             config = {}
-        job = self._unplaced(point, config)
+        job = self._unplaced(point, config, number)
         return replace(job, path=self.folder / self._free_name(point, job.identity))
 
     def describe(self, overrides: list[str]) -> tuple[str, Mapping[str, Any]]:
         job = self.chosen(overrides)
         return job.path.name, job.config
 
-    def _unplaced(self, point: Point, config: dict[str, Any]) -> Job:
-        words, config_dirs = self.words.words_at(point), self.words.config_dirs
-        resume = run_keys(words, config_dirs)["resume"]
+    def _unplaced(self, point: Point, config: dict[str, Any], number: int | None = None) -> Job:
+        words, context = self.words.words_at(point), self.words.context_at(point, number)
+        resume = _resume_of(words, context)
         origin = None if resume in (None, "auto") else os.path.normpath(str(resume))
-        return Job(words, config_dirs, origin, config, self.folder)
+        return Job(words, context, origin, config, self.folder)
 
     def _place(self, point: Point, job: Job, names: list[str]) -> None:
         """Gives the job the first of `names` that is free, unless it has a folder already."""
@@ -154,12 +158,16 @@ def checking(point: Point) -> Iterator[None]:
         raise ConfigError(f"In the job {folder_name(point)}: {error} No job has run.") from None
 
 
-def _first_config(words: SweepWords, point: Point) -> dict[str, Any]:
+def _first_config(words: SweepWords, point: Point, number: int | None = None) -> dict[str, Any]:
     """A job's settings from the command alone, whatever its folder holds."""
-    own = words.words_at(point)
-    if run_keys(own, words.config_dirs)["resume"] == "auto":
+    own, context = words.words_at(point), words.context_at(point, number)
+    if _resume_of(own, context) == "auto":
         own.append("resume=null")
-    return RunRequest.read(own, words.config_dirs, in_sweep=True).config.saved()
+    return RunRequest.read(own, context, in_sweep=True).config.saved()
+
+
+def _resume_of(words: list[str], context: ConfigContext) -> str | None:
+    return run_keys(Command.read(words, context), is_sweep=True).resume
 
 
 def folder_name(point: Point) -> str:

@@ -60,7 +60,7 @@ class JobRunner:
         """Runs one job, and returns its monitored metric for the sweeper."""
         hydra: Any = HydraConfig.get()
         overrides: Any = OmegaConf.to_container(hydra.overrides.task)
-        job = self.jobs.chosen(overrides)
+        job = self.jobs.chosen(overrides, hydra.job.num)
         title = f"Job {hydra.job.num + 1}{f' of {self.count}' if self.count else ''}"
         if _this_process() == self._parent:
             with stop_signals_handled_by(raise_stopped), catching_late_signals():

@@ -16,6 +16,7 @@ import torch
 from trainer.checkpoint.format import Checkpoint
 from trainer.config.changes import Changes
 from trainer.config.compose import compose
+from trainer.config.context import ConfigContext
 from trainer.config.layers import assign
 from trainer.config.overrides import Override, escape
 from trainer.config.roles import Role, TaskDeclaration
@@ -165,7 +166,7 @@ def _with_latest_paths(phases: list[Phase]) -> list[Phase]:
 
 
 def _config_for(phase: Phase, words: Sequence[str], last: int, run: Path, scratch: Path) -> Config:
-    config = compose(words, saved=escape(phase.config))
+    config = compose(words, ConfigContext.in_folder(run), escape(phase.config))
     return replace(
         config,
         train=replace(config.train, stop_after=last, max_skipped=last + 1),

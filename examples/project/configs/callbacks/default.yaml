@@ -1,0 +1,3 @@
+scores:
+  _target_: src.callbacks.scores.WriteScores
+  folder: ${paths.output_dir}/scores

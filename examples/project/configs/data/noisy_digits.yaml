@@ -1,0 +1,6 @@
+defaults:
+  - digits
+  - _self_
+
+rows:
+  noise: 0.2

@@ -1,0 +1,4 @@
+run:
+  dir: ${paths.log_dir}/${task_name}/runs/${now:%Y-%m-%d_%H-%M-%S}
+sweep:
+  dir: ${paths.log_dir}/${task_name}/sweeps/${now:%Y-%m-%d_%H-%M-%S}

@@ -1,0 +1,2 @@
+# @package log
+to: [tensorboard]

@@ -1,0 +1,3 @@
+_target_: src.models.mlp.MLP
+first: 32
+second: null

@@ -1,0 +1,85 @@
+"""Reads what a script with its own @hydra.main hands to `trainer.run`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config.context import ConfigContext
+from trainer.config.hydra_settings import RUN_DIR, as_references
+from trainer.config.interpolation import own_keys, resolve_node
+from trainer.config.mappings import words_of
+from trainer.config.overrides import escape
+from trainer.config.references import KeyPath, leaves, overlap, reachable
+from trainer.config.schema import OUTPUT_DIR, without_folder
+
+
+def read_call(
+    given: Sequence[str] | Mapping[str, Any], context: ConfigContext
+) -> tuple[list[str], ConfigContext]:
+    """The words that the call equals, and the context with the facts of the script's job."""
+    facts, folder = _facts_of_job(), job_folder()
+    if isinstance(given, DictConfig):
+        settings = _settings_in(given)
+        if folder and settings.get("run_dir") in (None, escape(folder)):
+            # The run takes the job's folder, unless it is resumed in its own.
+            facts[RUN_DIR] = folder
+            place = {key: settings.pop(key, None) for key in ("run_dir", "resume")}
+            settings = without_folder(settings, folder) | {"resume": place["resume"]}
+        return words_of(settings), context.with_facts(facts)
+    words = words_of(given) if isinstance(given, Mapping) else list(given)
+    if folder and not isinstance(given, Mapping):
+        words = [word.replace(OUTPUT_DIR, escape(folder)) for word in words]
+    return words, context.with_facts(facts)
+
+
+def job_folder() -> str | None:
+    """The output folder of the Hydra job that is running; `None` outside one."""
+    node: Any = HydraConfig.get() if HydraConfig.initialized() else OmegaConf.create()
+    return OmegaConf.select(node, "runtime.output_dir")
+
+
+def _facts_of_job() -> dict[str, Any]:
+    if not HydraConfig.initialized():
+        return {}
+    node: Any = HydraConfig.get()
+    keys = [f"job.{key}" for key in ("name", "num", "id", "config_name", "override_dirname")]
+    facts = {key: OmegaConf.select(node, key) for key in (*keys, "runtime.cwd")}
+    facts["runtime.choices"] = OmegaConf.to_container(node.runtime.choices)
+    facts["mode"] = node.mode and node.mode.name
+    return {f"hydra.{key}": value for key, value in facts.items() if value is not None}
+
+
+def _settings_in(config: DictConfig) -> dict[str, Any]:
+    """Each value as the script sees it. What only the trainer can resolve stays as written."""
+    written: Any = as_references(OmegaConf.to_container(config, enum_to_str=True))
+    written.pop("hydra", None)
+    settings = _as_seen(config, written, (), written)
+    node: Any = HydraConfig.get() if HydraConfig.initialized() else OmegaConf.create()
+    own = own_keys(written | {"hydra": OmegaConf.to_container(node)})
+    needed = {key: value for key, value in settings.items() if key not in own}
+    while more := (own_keys(needed) & settings.keys()) - needed.keys():
+        needed |= {key: settings[key] for key in more}
+    return needed
+
+
+def _as_seen(node: Any, written: Any, path: KeyPath, root: dict[str, Any]) -> Any:
+    seen = written.copy()
+    for key, value in written.items() if isinstance(written, dict) else enumerate(written):
+        place = (*path, str(key))
+        if isinstance(value, dict | list):
+            seen[key] = _as_seen(node[key], value, place, root)
+        elif OmegaConf.is_interpolation(node, key):
+            needs = reachable(root, [place])
+            texts = [v for at, v in leaves(root) if any(overlap(at, each) for each in needs)]
+            # The trainer picks the task's default, and knows where a variable is a number.
+            is_ours = re.search("per_task:|oc.env:", str(texts))
+            if is_ours and all(each[0] in (*root, "hydra") for each in needs):
+                continue
+            with suppress(OmegaConfBaseException):
+                seen[key] = escape(resolve_node(node[key]))
+    return seen
