@@ -268,6 +268,10 @@ class Task(ABC):
         """A `ClassReport` of an evaluation's outputs, if the task has classes."""
         return None
 
+    def _example_prompt(self) -> str:
+        """For the command that a finished run suggests."""
+        return "Some text"
+
     def _predict_all_scores(self) -> None:
         """From now on, a prediction has every class's probability."""
         raise ConfigError("--scores needs a run of task=classify or task=classify_images.")

@@ -111,6 +111,13 @@ def test_every_way_to_write_several_labels_gives_the_same(tmp_path, bert):
             [{"text": row["text"]} | {n: int(n in row["label"]) for n in NAMES} for row in rows],
             f"task.label=[{','.join(NAMES)}]",
         ),
+        (
+            "f.csv",
+            [{"text": r["text"]} | {n: f"{n in r['label']:.2E}" for n in NAMES} for r in rows],
+            f"task.label=[{','.join(NAMES)}]",
+        ),
+        ("g.csv", [row | {"label": f"[{', '.join(row['label'])}]"} for row in rows], kind),
+        ("h.csv", [row | {"label": tuple(row["label"])} for row in rows], kind),
     ]
     for name, written, *more in forms:
         lines = printed(
@@ -126,11 +133,11 @@ def test_every_way_to_write_several_labels_gives_the_same(tmp_path, bert):
     for written, more, message in [
         (rows, [], "task.kind=multi_label"),
         (forms[3][1], [kind], "task.label_separator"),
-        (
-            [row | {"label": [0, 1, 0]} for row in rows],
-            [kind],
-            "line 1: label is a list of 0 and 1",
+        *(
+            ([row | {"label": flags} for row in rows], [kind], "line 1: label is a list of 0 and 1")
+            for flags in ([0, 1, 0], [0, 0], [True, False, False], "[0. 1. 1.]")
         ),
+        ([row | {"label": [0, 1]} for row in rows], [kind], "every row has all the labels"),
     ]:
         with pytest.raises(trainer.TrainerError, match=message):
             trainer.run(words(bert, tmp_path, written, *more, f"run_dir={tmp_path}/run"))

@@ -2,16 +2,19 @@
 
 import io
 import json
+import re
 
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from PIL import Image
 
 import trainer
 from tests.release.answers import printed
 from tests.tiny_models import pictures, tiny_vision_model, write_csv
 from tests.toys import assert_same_weights, train_object
+from trainer.cli import execute
 from trainer.tasks.images import reading
 from trainer.tasks.supervised import Supervised
 
@@ -41,6 +44,23 @@ def test_every_mode_reads_as_it_looks():
         np.testing.assert_allclose(reading.open_image(content, "a"), looks, atol=3)
     deep = saved(Image.fromarray(np.full((2, 2), 128 * 257, np.uint16)), "PNG")
     assert reading.open_image(deep, "a").getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_the_commands_that_a_run_prints_work(in_tmp, capsys):
+    rows = pictures(in_tmp / "train", 6)
+    words = [f"task.model={tiny_vision_model(in_tmp / 'vit')}", "task.train=train", "task.lora=2"]
+    trainer.run([*COMMON, *words, "task.val_fraction=0", "optim.lr=0.01", "run_dir=run"])
+    assert "predict run --prompt photo.jpg" in capsys.readouterr().err
+    answer = json.loads(printed("predict", "run", "--prompt", rows[0]["image"], "--scores"))
+
+    # The base model has a head for two classes, and the adapter one for three.
+    assert execute(["export", "run", "adapter", "--adapter"]) == 0
+    (call,) = re.findall(r"(?s)with (AutoModel.*\))\.", capsys.readouterr().err)
+    names = {name: getattr(hf, name) for name in ("AutoConfig", "AutoModelForImageClassification")}
+    model = eval(call, names | {"OUT": "adapter"})
+    pipeline = hf.pipeline("image-classification", model.eval(), image_processor="adapter")
+    scores = {each["label"]: each["score"] for each in pipeline(rows[0]["image"])}
+    assert scores == pytest.approx(answer["scores"], abs=1e-5)
 
 
 def test_broken_and_oversized_images_are_named_before_training(tmp_path, monkeypatch):

@@ -47,6 +47,10 @@ FILES = {
     "tags-first.bio": conll("{tag}\t{word}"),
     "confidence.conll": conll("{word} {tag} 0.9"),
     "sentence-and-word.tsv": conll("7-{n}\t{word}\t{tag}"),
+    "ids.tsv": "sentence_id\twords\tlabels\n"
+    + "".join(
+        f"{n}\t{word}\t{tag}\n" for n in (0, 1) for word, tag in zip(WORDS[n], IOB2[n], strict=True)
+    ),
     "r.tsv": conll('"{word}"\t"{tag}"').replace('"""', '""""'),
     "ud.conllu": conll(CONLL_U, opening="# text = a b\n1-2\tdu\t_\t_\t_\t_\t_\t_\t_\t_\n"),
 }
@@ -77,11 +81,15 @@ def test_every_file_gives_the_same_rows(tmp_path, bert, name):
     [
         (FILES["tabs.conll"].replace("film\tB-a", "film"), "line 4: 'film' has 1 field"),
         (FILES["tabs.conll"].replace("great\tI-a", "great\tI_a"), "line 3: the tag 'I_a'"),
+        (FILES["tabs.conll"].replace("-", "_"), "line 2: the tag 'B_a' would be scored word by"),
+        ("New a-B\nYork a-I\nis O\n", "line 1: the tag 'a-B' would be scored"),
+        ("New B-a\nYork I-a\nis 0\nin 0\nit 0\n", "line 3: the tag '0' would be scored"),
+        ("tokens,tags\nNew,B-a\nYork,I-a\n", "line 3.*each row has only one word"),
         ("one\ntwo\n\nthree\n", "has words but no tags"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, bert, text, message):
-    (path := tmp_path / "bad.conll").write_text(text)
+    (path := tmp_path / ("bad.csv" if "," in text else "bad.conll")).write_text(text)
     with pytest.raises(trainer.TrainerError, match=message):
         trainer.run(
             ["task=tag", f"task.model={bert}", f"task.train={path}", f"run_dir={tmp_path}/run"]

@@ -120,7 +120,8 @@ def _row_table(rows: list[InspectedRow]) -> str:
     if any(each.source != f"row {each.row + 1}" for each in rows):
         table["source"] = [each.source.removeprefix(f"{Path.cwd()}/") for each in rows]
     if any(each.label is not None for each in rows):
-        table["label"] = [_short(str(each.label)) for each in rows]
+        labels = (each.label for each in rows)
+        table["label"] = [_short(" ".join(x) if isinstance(x, list) else str(x)) for x in labels]
     # The prompts of a chat often begin alike, so the part that is trained says more.
     table["text"] = [_short(" ".join(each.trained or [each.text])) for each in rows]
     return "\n".join(aligned(table))

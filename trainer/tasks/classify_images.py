@@ -115,6 +115,9 @@ class ClassifyImages(RowClassifier):
             raise ConfigError(f"Give a path or a Pillow image, not a {type(prompt).__name__}.")
         return [user_path(prompt)]
 
+    def _example_prompt(self) -> str:
+        return "photo.jpg"
+
     def predict_file(self, model: Any, path: str, sampling: Sampling) -> Iterator[dict[str, Any]]:
         from trainer.tasks.images.files import image_rows
 

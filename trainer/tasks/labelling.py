@@ -85,7 +85,8 @@ class LabellingTask(PretrainedTask):
             log.info(
                 "An adapter has no place for label names, so they are in its config folder. Load "
                 "it with AutoModelFor%s.from_pretrained(OUT, "
-                "config=AutoConfig.from_pretrained(OUT + '/config')).",
+                "config=AutoConfig.from_pretrained(OUT + '/config'), "
+                "ignore_mismatched_sizes=True).",
                 self.model_kind,
             )
 

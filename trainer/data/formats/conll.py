@@ -20,6 +20,7 @@ WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
 METADATA = re.compile(r"#\s*[\w.:-]+ = |# new(doc|par)\b")
 NAMES_OF_WORDS = {"word", "words", "token", "tokens", "form"}
 NAMES_OF_TAGS = {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags"}
+NAME_OF_SENTENCE_ID = re.compile(r"sentence|sent(ence)?[ _-]?(id|idx|no|number|#)")
 ENTITY_TAG = re.compile(r"O|[BIESLUM]-.+")
 WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")+)"')
 QUOTED_BY_A_SPREADSHEET = re.compile(r'"(?=.*(?:""|[,;]).*"$)((?:[^"]|"")+)"')
@@ -53,6 +54,8 @@ def read_conll(path: Path, request: ColumnRequest) -> Iterator[Row]:
     places = _places(names, [each for each in sample if len(each) == width], request, str(path))
     has_comments = 0 not in places  # Otherwise a line that starts with # may be a word's.
     is_numbered = has_comments and any(fields[0] == "1" for fields in sample)
+    ids = [n for n, name in enumerate(names or ()) if NAME_OF_SENTENCE_ID.fullmatch(fold(name))]
+    ids = [n for n in ids if n not in places]
     sentence: list[list[str]] = []
     start = size = 0
     for number, fields in _word_lines(path):
@@ -71,6 +74,9 @@ def read_conll(path: Path, request: ColumnRequest) -> Iterator[Row]:
                 f"{counted(len(fields), 'field')}, where the other lines have {width}. Give each "
                 "word a line with its tags, and end each sentence with a blank line."
             )
+        if sentence and any(fields[n] != sentence[-1][n] for n in ids):
+            yield _row(origin, start, sentence, places, request)
+            sentence, size = [], 0
         start = start if sentence else number
         sentence.append(fields)
         if (size := size + sum(map(len, fields))) > MAX_ROW_CHARACTERS:

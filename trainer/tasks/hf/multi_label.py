@@ -1,5 +1,6 @@
 """Texts that have any number of labels: reading them, their loss, and each label's threshold."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from trainer.data.cells import list_in, text_of
+from trainer.data.cells import list_in, number_of, text_of
 from trainer.data.rows import SPREADSHEET_ERRORS, Column, Row
 from trainer.errors import DataError, did_you_mean
 from trainer.tasks.class_report import ClassReport
@@ -24,6 +25,9 @@ from trainer.tasks.hf.tokens import TokenRow, Tokens
 from trainer.utils.formatting import listed, quoted
 
 YES, NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
+# A list that is neither JSON nor Python, as in [joy, love], or a tuple or a set.
+BRACKETED = re.compile(r"\[([^][]*)\]|\((['\"][^()]*)?\)|\{([^{}]*)\}|set\(\)")
+FLAG = re.compile(r"[01](\.0*)?|true|false")
 # With fewer validation rows of a label, a threshold of its own would fit their noise.
 FEWEST_ROWS_FOR_A_THRESHOLD = 20
 
@@ -60,13 +64,18 @@ class MultiLabelTexts(LabelledTexts):
         if (items := list_in(cell)) is None:
             text = text_of(cell, row, column)
             items = text.split(self.separator or ",")
+            if inner := BRACKETED.fullmatch(text.strip()):
+                parts = "".join(inner.groups("")).split(self.separator or ",")
+                items = [part.strip().strip("'\"") for part in parts]
             if self.separator is None and (sign := next((s for s in ";|" if s in text), None)):
                 raise DataError(
                     f"{row.place}: {column} is {quoted(text)}. If that is several labels, add "
                     f"\"task.label_separator='{sign}'\", or else \"task.label_separator=','\"."
                 )
         labels = [label_key(text_of(item, row, column).strip()) for item in items]
-        if len(labels) > 2 and set(labels) <= {"0", "1"}:
+        # Two different ones may be the labels that are named 0 and 1. NumPy writes no commas.
+        words = " ".join(labels).split()
+        if len(words) > len(set(words)) and all(map(FLAG.fullmatch, words)):
             raise DataError(
                 f"{row.place}: {column} is a list of 0 and 1. List the names of the row's labels, "
                 "or give each label a column and name those: task.label=[a,b,c]."
@@ -100,6 +109,11 @@ class MultiLabelTexts(LabelledTexts):
             raise DataError(
                 f"task.train has fewer than two different labels ({listed(classes)}). Check "
                 "task.label and task.label_separator."
+            )
+        if all(counts[name] == total for name in classes):
+            raise DataError(
+                f"task.train: every row has all the labels, {listed(classes)}. List only the names "
+                "of each row's own, or give each label a column of 0 and 1: task.label=[a,b]."
             )
         return {"classes": classes, "shares": [counts[name] / total for name in classes]}
 
@@ -140,6 +154,8 @@ class MultiLabelTexts(LabelledTexts):
 
 def _is_set(cell: Any, row: Row, column: str) -> bool:
     text = label_key(text_of(cell, row, column).strip()).lower()
+    if (number := number_of(text, ".")) in (0, 1):
+        return number == 1
     if text not in YES | NO:
         raise DataError(f"{row.place}: {column} is {quoted(cell)}, but must be 0 or 1. Correct it.")
     return text in YES

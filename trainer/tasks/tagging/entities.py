@@ -7,6 +7,8 @@ from typing import NamedTuple
 OUTSIDE = "O"
 # E and S are BIOES's end and single. BILOU calls them L and U, and BMES has M for I.
 PREFIXED = re.compile(r"([BIESLUM])(?:-(.+))?")
+# Some tools write B_PER, b-per or PER-B.
+_IN_ANY_SPELLING = re.compile(r"(?i)([BIESLUM])[-_](.+)|(.+)[-_]([BIESLUM])")
 
 
 class Entity(NamedTuple):
@@ -18,6 +20,19 @@ class Entity(NamedTuple):
 def marks_entities(tags: Iterable[str]) -> bool:
     """Whether these are tags such as B-PER, and not classes of single words such as NOUN."""
     return all(tag == OUTSIDE or PREFIXED.fullmatch(tag) for tag in tags)
+
+
+def misspelt_entity_tag(tags: Iterable[str]) -> str | None:
+    """One of the tags, if they are meant for entities but are not written as such.
+
+    They are meant so if a kind has a B and an I, and at most one tag, such as 0, has no prefix.
+    """
+    matches = {tag: _IN_ANY_SPELLING.fullmatch(tag) for tag in tags}
+    parts = {((m[1] or m[4]).upper(), m[2] or m[3]) for m in matches.values() if m}
+    has_pair = any(prefix == "B" and ("I", kind) in parts for prefix, kind in parts)
+    if not has_pair or sum(match is None for match in matches.values()) > 1:
+        return None
+    return next((tag for tag in matches if not marks_entities([tag])), None)
 
 
 def entities_in(tags: Sequence[str], prefixed: bool = True) -> list[Entity]:

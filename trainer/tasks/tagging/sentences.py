@@ -19,7 +19,13 @@ from trainer.data.rows import Row
 from trainer.errors import ConfigError, DataError, did_you_mean
 from trainer.tasks.hf.preprocessor import Preprocessor, ShownSequence, TrainingFacts
 from trainer.tasks.hf.tokens import IGNORED, TokenRow, Tokens, model_inputs, pad
-from trainer.tasks.tagging.entities import OUTSIDE, as_iob2, iob2_tag, marks_entities
+from trainer.tasks.tagging.entities import (
+    OUTSIDE,
+    as_iob2,
+    iob2_tag,
+    marks_entities,
+    misspelt_entity_tag,
+)
 from trainer.utils.formatting import counted, quoted
 
 MAX_TAGS = 5000
@@ -75,15 +81,23 @@ class TaggedSentences(Preprocessor):
         return [text_of(item, row, self.columns[index].name).strip() for item in items]
 
     def survey(self, rows: Iterator[Row], folder: Path, training: TrainingFacts) -> dict[str, Any]:
-        counts, places = Counter[str](), dict[str, str]()
+        counts, places, lengths = Counter[str](), dict[str, str](), Counter[int]()
         for row in rows:
             counts.update(tags := self.items(row, 1))
+            lengths[len(tags)] += 1
             places |= {tag: _place(row, tags.index(tag)) for tag in set(tags) - places.keys()}
             if len(counts) > MAX_TAGS:
                 raise DataError(
                     f"{row.place}: there are more than {MAX_TAGS:,} different tags, which is the "
                     "limit. Check task.tags and task.columns."
                 )
+        inner = next((tag for tag in places if tag.startswith("I-")), None)
+        if inner and lengths[1] == lengths.total() > 1:
+            raise DataError(
+                f"{places[inner]}: {quoted(inner)} goes on with an entity, but each row has only "
+                "one word. Give a sentence in each row, or save the file with tabs between its "
+                "columns, and with a column sentence_id or a blank line after each sentence."
+            )
         classes = training["classes"] if training else self._classes_of(counts, places)
         is_prefixed = marks_entities(classes)
         for tag, place in places.items():
@@ -110,6 +124,11 @@ class TaggedSentences(Preprocessor):
             raise DataError(
                 f"{places[odd]}: the tag {quoted(odd)} is not O or of the form "
                 f"{min(prefixed)}, as the others are. Correct it."
+            )
+        elif misspelt := misspelt_entity_tag(counts):
+            raise DataError(
+                f"{places[misspelt]}: the tag {quoted(misspelt)} would be scored word by word, and "
+                "not as an entity. Write the tags as B-PER and I-PER, and the letter O for none."
             )
         else:
             classes = sorted(counts)
