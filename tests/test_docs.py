@@ -129,7 +129,7 @@ def test_the_commands_of_a_page_run_in_their_order(page, workplace, in_tmp, caps
         path.write_text(block)
     for words, status in commands(page):
         # These have tests of their own, with the processes and servers that they need.
-        if words[:1] != ["plan"] and re.search("nproc|launcher|mlflow", " ".join(words)):
+        if words[:1] != ["plan"] and re.search("nproc|launcher|mlflow|wandb", " ".join(words)):
             words = [*words, "--cfg", "job"]
         elif "optuna" in " ".join(words):  # not among the test dependencies
             continue

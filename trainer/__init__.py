@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trainer.callback import Callback
     from trainer.errors import TrainerError
     from trainer.haystack import get_scheduler, initialize_optimizer, optimize_model
+    from trainer.loggers.base import Logger
     from trainer.registry import register_optimizer, register_scheduler, register_task
     from trainer.runs.launch import run
     from trainer.runs.loaded import load
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Callback",
     "JointTask",
+    "Logger",
     "PretrainedTask",
     "Task",
     "TrainerError",
@@ -41,6 +43,7 @@ _MODULES = {
     "callback": ["Callback"],
     "errors": ["TrainerError"],
     "haystack": ["get_scheduler", "initialize_optimizer", "optimize_model"],
+    "loggers.base": ["Logger"],
     "registry": ["register_optimizer", "register_scheduler", "register_task"],
     "runs.launch": ["run"],
     "runs.loaded": ["load"],

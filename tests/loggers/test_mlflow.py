@@ -1,4 +1,7 @@
+"""The real MLflow client, with its local store or the server in $TRAINER_TEST_MLFLOW_URI."""
+
 import json
+import math
 import os
 import shutil
 import socket
@@ -10,20 +13,28 @@ from filelock import FileLock
 
 import trainer
 from tests import toys
-from trainer.loggers.mlflow import MLflow
-from trainer.loggers.mlflow_uploader import Upload
+from trainer.loggers.mlflow import DEFAULTS, MLflow
+from trainer.utils.ownership import Ownership
 
 WORDS = [*toys.QUICK, "log.to=[mlflow]", "train.steps=8", "log.every=1", "eval.every=4"]
+REMARKS = f"callbacks.a._target_={__name__}.Remarks"
+
+
+class Remarks(trainer.Callback):
+    def on_step(self, run, loss):
+        run.log_text("remarks", f"é {run.step}")
 
 
 @pytest.fixture(autouse=True)
 def private_mlflow(monkeypatch, in_tmp):
     for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    for name, value in DEFAULTS.items():  # They switch the telemetry off.
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("DO_NOT_TRACK", "true")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{in_tmp / 'store.db'}")
+    uri = os.environ.get("TRAINER_TEST_MLFLOW_URI", f"sqlite:///{in_tmp / 'store.db'}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
 
 
 def wait_for_the_upload(folder):
@@ -36,7 +47,8 @@ def test_one_mlflow_run_holds_every_record_once(in_tmp):
     from mlflow import MlflowClient
 
     client, run = MlflowClient(), Path("run")
-    toys.train(run, *WORDS, "train.stop_after=6", "checkpoint.every=2", "checkpoint.keep=9")
+    saves = ["train.stop_after=6", "checkpoint.every=2", "checkpoint.keep=9"]
+    toys.train(run, *WORDS, *saves, "tags=[first,'kept: é']", "notes=Why", REMARKS)
     wait_for_the_upload(run)
     experiment = client.get_experiment_by_name("trainer").experiment_id
     assert [each.info.status for each in client.search_runs([experiment])] == ["KILLED"]
@@ -44,7 +56,7 @@ def test_one_mlflow_run_holds_every_record_once(in_tmp):
     # As after a crash, MLflow has steps that the resumed run takes again.
     shutil.rmtree(run / "checkpoints" / "step-00000006")
     moved = run.rename("moved")
-    toys.resume(moved, "checkpoint.keep=1")
+    toys.resume(moved, "checkpoint.keep=1", "tags=['kept: é',second]")
     wait_for_the_upload(moved)
     (found,) = client.search_runs([experiment])
     assert found.info.status == "FINISHED"
@@ -52,18 +64,26 @@ def test_one_mlflow_run_holds_every_record_once(in_tmp):
     assert (found.data.params["optim.lr"], found.data.params["checkpoint.keep"]) == ("0.001", "9")
     changed = {key: value for key, value in found.data.tags.items() if key.startswith("changed.")}
     assert changed == {"changed.checkpoint.keep": "1 after step 4"}
+    assert {key for key in found.data.tags if key.startswith("tag.")} == {
+        "tag.kept_ é",
+        "tag.second",
+    }
+    assert found.data.tags["mlflow.note.content"] == "Why"
     for key in ("train/loss", "lr", "val/loss"):
         history = client.get_metric_history(found.info.run_id, key)
         assert sorted((m.step, m.value) for m in history) == list(toys.records(moved, key).items())
+    texts = Path(client.download_artifacts(found.info.run_id, "remarks", str(in_tmp))).iterdir()
+    assert [file.read_text("utf-8") for file in sorted(texts)] == [f"é {n}" for n in range(1, 9)]
 
     # A copy is a run of its own. Names that MLflow would refuse must not block the upload.
     copy = shutil.copytree(moved, in_tmp / "copy")
-    with (copy / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 9, "acc@1 (%)": 0.5, "/../x": null}\n{"step": 10, "torn')
-    upload = Upload(copy, {"task.a[0]": "é" * 9000}, 8)
-    list(upload.send_new_records())
-    assert upload.run_id != found.info.run_id
-    assert client.get_run(upload.run_id).data.metrics["acc_1 ___"] == 0.5
+    logger = MLflow(Ownership.of(copy), sweep="rates")
+    logger.start({"task": {"a[0]": "é" * 9000}, "tags": [], "notes": None}, copy, 8)
+    logger.log(9, {"acc@1 (%)": 0.5, "/../x": math.nan})
+    logger.flush()
+    assert logger.run_id != found.info.run_id
+    data = client.get_run(logger.run_id).data
+    assert (data.metrics["acc_1 ___"], data.tags["sweep"]) == (0.5, "rates")
 
 
 def test_a_tracker_that_hangs_and_then_goes_down_holds_nothing_up(monkeypatch, capsys):
@@ -104,6 +124,6 @@ def test_databricks_needs_the_path_of_an_experiment(uri, monkeypatch):
     for name in ("", "trainer"):
         monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", name)
         with pytest.raises(trainer.TrainerError, match="MLFLOW_EXPERIMENT_NAME=/Users/"):
-            MLflow.check()
+            MLflow.check(None)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "/Shared/trainer")
-    MLflow.check()
+    MLflow.check(None)

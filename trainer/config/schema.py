@@ -12,7 +12,7 @@ from trainer.config.roles import OlderRuns, Role, marks_in, roles_in
 from trainer.errors import ConfigError, did_you_mean
 from trainer.utils.files import user_path
 from trainer.utils.urls import is_url, refuse_credentials
-from trainer.utils.validation import Count, NotNegative, Positive, Rule, Whole, coerce
+from trainer.utils.validation import Count, NotNegative, Positive, Rule, Whole, coerce, is_target
 
 # eval.mode, for the shipped metrics.
 DIRECTIONS = {
@@ -42,7 +42,8 @@ Duration = Annotated[str, Rule("a duration such as 90s, 15m or 3h30m", seconds_i
 Decay = Annotated[float, Rule("a number between 0 and 1", lambda value: 0 < value < 1)]
 Seed = Annotated[int, Rule("a whole number from 0 to 2^32 - 1", lambda value: 0 <= value < 2**32)]
 Device = Annotated[str, Rule("auto, cpu, mps, cuda or cuda:N", _is_device)]
-Tracker = Literal["tensorboard", "mlflow"]
+UsersLogger = Annotated[dict[str, Any], Rule("{_target_: my_file.MyLogger}", is_target)]
+Tracker = Literal["tensorboard", "mlflow", "wandb"] | UsersLogger
 
 
 class OnlyWith(tuple[str, ...]):

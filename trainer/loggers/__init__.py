@@ -1,1 +1,1 @@
-"""Where records go. To add a tracker, write a `Logger` and name it in trackers.py."""
+"""Where records go: a `Sink` gets them in the loop, and a `Logger` in a process of its own."""

@@ -84,7 +84,7 @@ def _as_line(figures: StepFigures) -> str:
 def read_history(path: Path) -> Iterator[Record]:
     """The records, without any line that a crash tore."""
     with suppress(FileNotFoundError), path.open("rb") as file:
-        yield from filter(None, map(_parse_record, file))
+        yield from filter(None, map(parse_record, file))
 
 
 def rewind_history(path: Path, step: int, evaluated: bool) -> bool:
@@ -92,7 +92,7 @@ def rewind_history(path: Path, step: int, evaluated: bool) -> bool:
     with suppress(FileNotFoundError), writing_to(path.parent), path.open("rb+") as file:
         size = end = file.seek(0, os.SEEK_END)
         for line in _lines_backwards(file, size):
-            record = _parse_record(line) if line.endswith(b"\n") else None
+            record = parse_record(line) if line.endswith(b"\n") else None
             if record and (record["step"], _is_of_evaluation(record)) <= (step, evaluated):
                 break
             end -= len(line)
@@ -108,7 +108,7 @@ def _is_of_evaluation(line: Record) -> bool:
     return "val/loss" in line
 
 
-def _parse_record(line: bytes) -> Record | None:
+def parse_record(line: bytes) -> Record | None:
     try:
         record = json.loads(line)
     except ValueError:

@@ -1,36 +1,34 @@
-"""MLflow, through a process of its own that follows metrics.jsonl.
-
-Training therefore never waits for the tracker, and MLflow's client cannot draw from the random
-generators that a step has just seeded.
-"""
+"""MLflow: parameters, metrics, tags, and texts as artifacts."""
 
 import importlib.util
-import json
 import os
-import subprocess
-import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
-from trainer.config.roles import Role
-from trainer.config.schema import flatten, has_role
+from trainer.config.schema import Config, flatten
+from trainer.data.cache import cache_root
 from trainer.errors import ConfigError
-from trainer.loggers.base import Record, Sink, Start
-from trainer.utils.console import log
-from trainer.utils.ownership import Ownership
+from trainer.loggers.service import LOSSES, ServiceLogger, as_text, mark_of, safe_name, settings_in
+from trainer.utils.locks import locked
 
-SECONDS_TO_WAIT = 30  # A run's end waits this long for a tracker that seems to work.
-SECONDS_TO_WAIT_WHEN_STOPPED = 10
-START_UPLOADER = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from trainer.loggers.mlflow_uploader import main; main()"
-)
+# The user's variables come first.
+DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # MLflow's own retries take minutes.
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+}
+STATUSES = {"finished": "FINISHED", "early_stopped": "FINISHED", "failed": "FAILED"}
+TAG_PREFIX = "tag."
+DESCRIPTION = "mlflow.note.content"
 
 
-class MLflow(Sink):
+class MLflow(ServiceLogger):
+    name, title = "mlflow", "MLflow"
+
     @staticmethod
-    def check() -> None:
+    def check(config: Config) -> None:
         uri = os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:"
         needed = ["mlflow", "sqlalchemy", "alembic"] if uri.startswith("sqlite:") else ["mlflow"]
         for name in needed:
@@ -47,60 +45,112 @@ class MLflow(Sink):
                 "MLFLOW_EXPERIMENT_NAME=/Users/YOUR_LOGIN/trainer, or MLFLOW_EXPERIMENT_ID."
             )
 
-    def __init__(self, start: Start) -> None:
-        settings = {
-            k: v for k, v in flatten(start.config).items() if not has_role(k, Role.LAUNCH_ONLY)
-        }
-        self._is_down = False
-        self._uploader = subprocess.Popen(
-            # With -P, a user's file cannot take the place of a module.
-            [sys.executable, "-P", "-c", START_UPLOADER, Path(__file__).parents[2]],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={"MLFLOW_DISABLE_TELEMETRY": "true", **os.environ},
-            start_new_session=True,  # Ctrl-C must not reach it, so that it can send the rest.
-        )
-        assert self._uploader.stdin and self._uploader.stdout
-        self._requests, self._reports = self._uploader.stdin, self._uploader.stdout
-        os.set_blocking(self._reports.fileno(), False)
-        folder = {"folder": start.folder.resolve(), "inode": Ownership.of(start.folder).inode}
-        self._send(folder | {"settings": settings, "step": start.step})
+    def start(self, config: dict[str, Any], folder: Path, step: int) -> None:
+        os.environ.update(DEFAULTS | os.environ)
+        import mlflow
 
-    def record(self, record: Record) -> None:
-        self._pass_on_reports()
+        uri = mlflow.get_tracking_uri()
+        with ExitStack() as locks:
+            if uri.startswith("sqlite:"):  # Two runs that create it at once would break it.
+                with suppress(OSError):
+                    locks.enter_context(locked(cache_root() / "mlflow.lock"))
+            self._client = mlflow.MlflowClient()
+            run = self._earlier_run() or self._new_run()
+        self.run_id = run.info.run_id
+        self.address = f"run {self.run_id} in {uri}"
+        self._client.update_run(self.run_id, "RUNNING")
+        self._log_labels(run, config)
+        self._log_settings(run, flatten(settings_in(config)), step)
+        self._marks = {
+            mark_of(each.step, {name: each.value})
+            for name in LOSSES
+            for each in self._client.get_metric_history(self.run_id, name)
+        }
+        self._first_step = step
+        self._unsent: list[Any] = []
+        self._artifacts: dict[str, set[tuple[str, int]]] = {}  # A folder's paths and sizes.
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        # After a crash the run repeats some steps, and MLflow cannot delete a point.
+        if mark_of(step, values) not in self._marks:
+            now = int(1000 * time.time())
+            self._unsent += [Metric(safe_name(k), float(v), now, step) for k, v in values.items()]
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        """A text is an artifact, which a repeated step replaces."""
+        folder = safe_name(name)
+        file = f"{folder}/step-{step:08d}.txt"
+        if step > self._first_step or (file, len(text.encode())) not in self._listed(folder):
+            self._client.log_text(self.run_id, text, file)
+
+    def flush(self) -> None:
+        if self._unsent:
+            self._client.log_batch(self.run_id, self._unsent, synchronous=True)
+            self._unsent = []
 
     def close(self, status: str) -> None:
-        if isinstance(sys.exception(), KeyboardInterrupt):  # A second Ctrl-C waits for nothing.
-            return
-        self._send({"status": status})
-        wait = SECONDS_TO_WAIT_WHEN_STOPPED if status == "stopped" else SECONDS_TO_WAIT
-        started = time.monotonic()
-        while self._uploader.poll() is None:
-            self._pass_on_reports()
-            if time.monotonic() - started > (1 if self._is_down else wait):
-                break
-            time.sleep(0.02)
-        self._pass_on_reports()
-        if self._uploader.poll() is None:
-            log.warning(
-                "MLflow is not up to date. The upload goes on, for a minute if it is stuck."
-            )
-        elif self._uploader.returncode:
-            log.warning("MLflow is not up to date. metrics.jsonl has every record.")
-        self._requests.close()
-        self._reports.close()
+        self._client.set_tag(self.run_id, "status", status)
+        self._client.set_terminated(self.run_id, STATUSES.get(status, "KILLED"))
 
-    def _send(self, message: dict[str, object]) -> None:
-        with suppress(OSError):  # If the uploader has died, `close` reports it.
-            self._requests.write(json.dumps(message, default=str).encode() + b"\n")
+    def _listed(self, folder: str) -> set[tuple[str, int]]:
+        if folder not in self._artifacts:
+            files = self._client.list_artifacts(self.run_id, folder)
+            self._artifacts[folder] = {(file.path, file.file_size) for file in files}
+        return self._artifacts[folder]
 
-    def _pass_on_reports(self) -> None:
-        for line in (self._reports.read() or b"").decode(errors="replace").splitlines():
-            kind, _, text = line.partition(" ")
-            self._is_down = kind == "down"
-            if self._is_down:
-                log.warning("MLflow cannot be reached, and training goes on without it: %s", text)
-            else:
-                log.info("MLflow: %s", text)
+    def _earlier_run(self) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        if self.ownership.is_lost() or not (run_id := self.read_note(self.folder).get("run_id")):
+            return None
+        try:
+            run = self._client.get_run(str(run_id))
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":  # The run is in another tracker.
+                return None
+            raise
+        is_copy = self.is_copy_of(Path(run.data.tags.get("run_dir", self.folder)), run_id)
+        return None if is_copy or run.info.lifecycle_stage != "active" else run
+
+    def _new_run(self) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "trainer"
+            try:
+                found = self._client.get_experiment_by_name(name)
+                experiment = found.experiment_id if found else self._client.create_experiment(name)
+            except MlflowException as error:
+                # Another job may have just created it.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+                experiment = self._client.get_experiment_by_name(name).experiment_id
+        run = self._client.create_run(experiment, run_name=self.run_name[-250:])
+        self.write_note({"run_id": run.info.run_id})
+        return run
+
+    def _log_labels(self, run: Any, config: dict[str, Any]) -> None:
+        from mlflow.entities import RunTag
+
+        tags = {safe_name(TAG_PREFIX + tag): "true" for tag in config["tags"]}
+        for key in run.data.tags.keys() - tags.keys():
+            if key.startswith(TAG_PREFIX):
+                self._client.delete_tag(self.run_id, key)
+        tags |= {"run_dir": str(self.folder), "sweep": self.sweep, DESCRIPTION: config["notes"]}
+        given = [RunTag(key, as_text(value)) for key, value in tags.items() if value]
+        self._client.log_batch(self.run_id, tags=given, synchronous=True)
+
+    def _log_settings(self, run: Any, settings: dict[str, Any], step: int) -> None:
+        """MLflow's parameters cannot change, so a resume's changes become tags."""
+        from mlflow.entities import Param, RunTag
+
+        params, tags = [], []
+        for key, value in ((safe_name(key), as_text(value)) for key, value in settings.items()):
+            changed = run.data.tags.get(f"changed.{key}", "").rpartition(" after step ")[0]
+            if key not in run.data.params:
+                params.append(Param(key, value))
+            elif value != (changed or run.data.params[key]):
+                tags.append(RunTag(f"changed.{key}", f"{value} after step {step}"))
+        self._client.log_batch(self.run_id, params=params, tags=tags, synchronous=True)

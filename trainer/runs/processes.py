@@ -173,7 +173,8 @@ def _environment(rank: int, count: int, mailbox: Path) -> dict[str, str]:
 def _pickled_job(config: Config, work: Callable[..., object], task_is_object: bool) -> bytes:
     """The job, with whatever the calling script or notebook has defined and registered."""
     instead = "or start this script with torchrun in place of parallel.nproc"
-    for key, value in flatten(config.saved()).items():
+    loggers = {f"log.to.{index}": entry for index, entry in enumerate(config.log.to)}
+    for key, value in flatten(config.saved() | loggers).items():
         if str(value).startswith("__main__.") and not (task_is_object and key == "task.name"):
             raise ConfigError(
                 f"{key}={value} cannot be imported by the processes of parallel.nproc. "

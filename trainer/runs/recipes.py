@@ -1,7 +1,7 @@
 """Resolves every name in a config and checks every argument, before any model or data loads."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +13,7 @@ from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import NAMED_GROUPS, Config
 from trainer.data.snapshots import names_snapshot
 from trainer.errors import ConfigError
-from trainer.loggers.base import Sink, Start
-from trainer.loggers.trackers import find_trackers
+from trainer.loggers.trackers import Trackers
 from trainer.optim.build import OptimizerRecipe
 from trainer.parallel.world import own_rank
 from trainer.registry import TASKS
@@ -40,7 +39,7 @@ class Recipes:
     optimizer: OptimizerRecipe
     scheduler: SchedulerRecipe
     callbacks: dict[str, Callback]
-    trackers: list[Callable[[Start], Sink]]
+    trackers: Trackers
 
     @classmethod
     def read(cls, config: Config, task: Task | None = None) -> "Recipes":
@@ -70,7 +69,7 @@ class Recipes:
             optimizer,
             scheduler,
             {name: _make_callback(name, node) for name, node in config.callbacks.items() if node},
-            find_trackers(list(config.log.to)),
+            Trackers.read(config),
         )
 
     @cached_property

@@ -30,6 +30,7 @@ from trainer.runs.report import as_table, facts, report_end
 from trainer.runs.request import RunRequest
 from trainer.runs.rescue import rescue
 from trainer.runs.resume import resume
+from trainer.runs.tracking import Tracking
 from trainer.task import Task
 from trainer.training.kernel_flags import kernel_flags
 from trainer.training.loop import Loop
@@ -72,18 +73,33 @@ def train(
             claimed = world.on_main(lambda: ClaimedFolder.claim(request, locks))
         limit, mirroring = config.train.time_limit, Mirroring(request, claimed)
         stop_requests = StopRequests(started + seconds_in(limit) if limit else None)
+        tracking = Tracking(request, recipes.trackers.loggers, claimed.folder)
         if summary := world.on_main(lambda: claimed.summary_if_complete(config)):
             log.info("The run in %s is complete, so there is nothing to do.", claimed.folder.path)
-            if config.checkpoint.mirror:  # Its last upload may have been cut short.
-                with mirroring.finishing(stop_requests):
+            # The last uploads may have been cut short.
+            with tracking.finishing(stop_requests), mirroring.finishing(stop_requests):
+                world.on_main(lambda: tracking.catch_up(summary))
+                if config.checkpoint.mirror:
                     world.on_main(mirroring.start)
             return RunResult(summary)
-        with mirroring.finishing(stop_requests), leaving_a_note(claimed.folder, config):
+        with (
+            tracking.finishing(stop_requests),
+            mirroring.finishing(stop_requests),  # It ends first, as the checkpoint matters more.
+            leaving_a_note(claimed.folder, config),
+        ):
             training = _build_or_resume(recipes, world, claimed)
             warn_of_idle_settings(request, recipes, training)
             announce(claimed.folder)
             result = _run_loop(
-                request, recipes, training, claimed, shown, stop_requests, mirroring, watchdog
+                request,
+                recipes,
+                training,
+                claimed,
+                shown,
+                stop_requests,
+                mirroring,
+                tracking,
+                watchdog,
             )
         report_end(result.summary, config, recipes.task, request.in_sweep)
         if result.signal:
@@ -123,6 +139,7 @@ def _run_loop(
     shown: Messages,
     stop_requests: StopRequests,
     mirroring: Mirroring,
+    tracking: Tracking,
     watchdog: Watchdog,
 ) -> RunResult:
     config, world, folder = training.config, training.world, claimed.folder
@@ -146,7 +163,8 @@ def _run_loop(
         record_start(folder, request, step, training.environment)
         start = Start(folder.path, config.saved(), step, is_in_sync)
         with writing_to(folder.path):
-            trackers = [tracker(start) for tracker in recipes.trackers]
+            trackers = [sink(start) for sink in recipes.trackers.sinks]
+            trackers += tracking.start(step, has_test_data=training.tester is not None)
             last_step = min(total, config.train.stop_after or total)
             terminal = Terminal(step, total, last_step, partial(memory_in_use, world.device))
             sinks.extend([History(folder.path), *trackers, terminal])
@@ -163,7 +181,7 @@ def _run_loop(
                 ending = loop.run()
                 is_over = ending != "stopped" and conclude(training, folder, loop.sync_stop_flags)
             status = ending if is_over else "stopped"
-            summary = write_summary(status)  # It comes before a tracker can keep it waiting.
+            summary = write_summary(status)
         except Exception as error:
             _record_failure(watchdog.verdict or error, write_summary, saver)
             if loop.stopped_for_lost_folder:
@@ -174,7 +192,7 @@ def _run_loop(
                 saver.store.wait()
             raise
         finally:
-            with long_job("closing the trackers"):
+            with long_job("closing the records"):
                 for sink in sinks:
                     sink.close(status)
         return RunResult(summary, loop.signal if status == "stopped" else 0)

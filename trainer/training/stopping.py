@@ -15,6 +15,7 @@ class StopRequests:
         self.signal = 0
         self._signalled_at = 0.0
         self.deadline = deadline
+        self.seconds_reserved = 0.0  # This much is needed after the last save.
         self._longest_gap = 0.0
         self._last_check: float | None = None
 
@@ -33,7 +34,7 @@ class StopRequests:
         self._last_check = now
         # A save that is under way has to finish before the last can start.
         needed = 1.5 * self._longest_gap + 2 * seconds_to_save + SECONDS_TO_EXIT
-        return now + needed >= self.deadline
+        return now + needed + self.seconds_reserved >= self.deadline
 
     def on_signal(self, number: int, _: Any) -> None:
         if number == self.signal == signal.SIGINT:
