@@ -52,7 +52,7 @@ checkpoint:
 
 log:
   every: 10          # steps between records
-  to: [tensorboard]
+  to: [tensorboard]  # also wandb, mlflow and {_target_: my_file.MyLogger}
 
 callbacks: {}        # NAME: {_target_: my_file.MyCallback, ...}
 

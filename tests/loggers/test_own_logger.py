@@ -1,10 +1,12 @@
 """A user's `trainer.Logger`, in its real process."""
 
+import re
 import shutil
 import sys
 import time
+from itertools import count
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 from filelock import FileLock
@@ -13,6 +15,7 @@ import trainer
 from tests import toys
 from tests.loggers.own_loggers import calls
 from trainer.loggers import upload
+from trainer.runs import tracking
 
 WORDS = [*toys.QUICK, "train.steps=6", "log.every=1", "eval.every=3"]
 MODULE = "tests.loggers.own_loggers"
@@ -31,8 +34,10 @@ class AwaitsTheOutage(trainer.Callback):
 
 
 @pytest.fixture(autouse=True)
-def elsewhere(in_tmp):
-    """Every test works in an empty folder."""
+def patience(in_tmp, monkeypatch):
+    """Even on a busy machine, a run's end waits until its uploader has finished or given up."""
+    for case in ("", "_WHEN_STOPPED", "_WHEN_DOWN"):
+        monkeypatch.setattr(upload, f"SECONDS_TO_WAIT{case}", 120)
 
 
 def to(*loggers):
@@ -79,17 +84,14 @@ def test_it_gets_each_record_once_and_is_told_of_a_step_back(capsys):
 
 @pytest.mark.parametrize("how", ["raises", "dies", "hangs"])
 def test_a_failing_logger_holds_nothing_up_and_catches_up_later(how, capsys, monkeypatch):
-    monkeypatch.setattr(upload, "SECONDS_TO_WAIT_WHEN_DOWN", 120)  # It gives up by itself.
     if how == "hangs":  # Only the time limit can end this wait.
         monkeypatch.setattr(upload, "SECONDS_TO_WAIT", 1e9)
-        real_time, skipped = time.time, iter(range(0, 10**9, 10))
-        monkeypatch.setattr(
-            "trainer.runs.tracking.time",
-            type("Clock", (), {"time": lambda: real_time() + next(skipped), "sleep": time.sleep}),
-        )
+        monkeypatch.setattr(upload, "SECONDS_TO_WAIT_WHEN_DOWN", 1e9)
+        fast_clock = SimpleNamespace(time=count(time.time(), 100).__next__, sleep=time.sleep)
+        monkeypatch.setattr(tracking, "time", fast_clock)
     Path("outage").touch()
     words = [to(f"Unreliable, how: {how}"), f"callbacks.a._target_={__name__}.AwaitsTheOutage"]
-    assert toys.train(RUN, *WORDS, *words, "train.time_limit=5m").status == "finished"
+    assert toys.train(RUN, *WORDS, *words, "train.time_limit=1h").status == "finished"
     err = capsys.readouterr().err
     assert "Unreliable is not up to date" in err
     if how == "raises":
@@ -111,7 +113,6 @@ def test_a_failing_logger_holds_nothing_up_and_catches_up_later(how, capsys, mon
 
 def test_texts_that_fail_do_not_keep_the_records_back():
     toys.train(RUN, *WORDS, to("WithoutTexts"), f"callbacks.a._target_={__name__}.Remarks")
-    wait_for_the_upload()
     assert logged(RUN) == toys.records(RUN)
 
 
@@ -121,12 +122,16 @@ def test_it_is_told_of_a_failure():
     assert calls(RUN)[-1] == ["close", "failed"]
 
 
-def test_it_gets_the_test_scores_last():
+def test_the_manual_s_logger_gets_the_test_scores_last():
+    manual = (toys.ROOT / "docs/logging.md").read_text(encoding="utf-8")
+    Path("my_file.py").write_text(re.search(r"```python\n(import csv.*?)```", manual, re.DOTALL)[1])
+    word = re.search(r"`'(log.to=.*CSVLogger.*?)'`", manual)[1]
     Path("a.txt").write_text("one two three\n" * 20)
     tiny = ["task.width=8", "task.heads=1", "task.layers=1", "task.context=8", *toys.QUICK]
     files = ["task.train=a.txt", "task.test=a.txt", "run_dir=run"]
-    metrics = trainer.run([*tiny, *files, "train.steps=1", to("Diary")]).metrics
-    assert calls(RUN)[-2] == ["log", 1, {key: metrics[key] for key in ("test/loss", "test/bpc")}]
+    metrics = trainer.run([*tiny, *files, "train.steps=1", word]).metrics
+    last = (RUN / "run.csv").read_text().splitlines()[-2:]
+    assert last == [f"1,{key},{metrics[key]}" for key in ("test/loss", "test/bpc")]
 
 
 def test_a_class_of_a_script_or_a_notebook_works(monkeypatch):
