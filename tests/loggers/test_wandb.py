@@ -43,8 +43,8 @@ def server(monkeypatch, in_tmp):
         for name, value in variables.items():
             monkeypatch.setenv(f"WANDB_{name}", value)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr(upload, "SECONDS_TO_WAIT", 120)
-        monkeypatch.setattr(upload, "SECONDS_TO_WAIT_WHEN_STOPPED", 120)
+        for case in ("", "_WHEN_STOPPED", "_WHEN_DOWN"):
+            monkeypatch.setattr(upload, f"SECONDS_TO_WAIT{case}", 120)
         yield server
 
 
@@ -112,7 +112,7 @@ def test_offline_a_sweep_is_a_group_and_a_job_stays_one_run(server, in_tmp, caps
     assert [step for step, _ in pages] == [3, 6]
     (page,) = job.glob(f"wandb/offline-*/files/{pages[0][1]}")
     assert ">&lt;b&gt;é &amp; 3&lt;/b&gt;</pre>" in page.read_text(encoding="utf-8")
-    assert as_dict(first["summary"][-1].update)["status"] == "stopped"
+    assert as_dict(item for each in first["summary"] for item in each.update)["status"] == "stopped"
     assert second["exit"][0].exit_code == 0
     assert not server.asked.is_set()
 
