@@ -122,6 +122,8 @@ def test_a_folder_that_is_behind_takes_the_mirrors_state_and_settings(at_six, st
     resume(MIRROR, "run_dir=second", "optim.lr=0.001", "train.stop_after=10")
     resume(RUN)
     assert "Fetched step 10" in capsys.readouterr().err
+    starts = json.loads((RUN / "environment.json").read_text())
+    assert [each["step"] for each in starts] == [0, 6, 7, 10]
     resume("second", "checkpoint.mirror=null")
     assert_same_run(RUN, Path("second"))
     assert len(list(RUN.glob("tensorboard/*"))) == 1  # It was rebuilt from the mirror's history.

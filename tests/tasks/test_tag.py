@@ -76,6 +76,13 @@ def test_every_file_gives_the_same_rows(tmp_path, bert, name):
     assert lines[0]["text"] == "[CLS] [UNK] very great film fine [SEP]"
 
 
+def test_under_a_header_the_tags_say_whether_a_line_is_a_word(tmp_path, bert):
+    (words := tmp_path / "a.tsv").write_text("tokens\ttags\nvery sad\tB-a\nfilm \tI-a\n")
+    (rows := tmp_path / "b.tsv").write_text("id\ttokens\ttags\n1\tsad film\tB-a I-a\n")
+    for path in (words, rows):
+        assert [line["label"] for line in shown(bert, path)] == [["B-a", "I-a"]]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

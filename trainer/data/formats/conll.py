@@ -36,8 +36,11 @@ def is_conll(path: Path, request: ColumnRequest) -> bool:
         return False
     if SUFFIX.search(path.name):
         return True
-    if request.is_met_by(filled[0].split("\t")):  # A header may stand above either form.
-        return not any(re.search(r"^\[.+\]$| ", line.split("\t")[0]) for line in filled[1:])
+    if request.is_met_by(header := filled[0].split("\t")):  # A header may stand above either form.
+        # A word may have a space in it, so the tags decide where there are any.
+        place = request.positions(header, str(path))[-1]
+        cells = (cell for line in filled[1:] for cell in line.split("\t")[place : place + 1])
+        return not any(re.search(r'^"?\[.+\]"?$| ', cell.strip()) for cell in cells)
     widths = Counter(len(_fields(line)) for line in filled if not line.startswith("#"))
     is_regular = max(widths.values(), default=0) >= 0.9 * widths.total()
     is_unlabelled = len(request.columns) == 1
