@@ -15,6 +15,7 @@ import trainer
 from tests import toys
 from tests.architectures import tiny_architecture
 from tests.contract import PAIR, SHORT_RUN
+from tests.loggers.own_loggers import calls
 from tests.parallel import group
 from tests.release.answers import printed
 from tests.tiny_models import sums, write_jsonl
@@ -115,9 +116,13 @@ def test_ddp_writes_them_once(models, in_tmp):
     data = write_jsonl(in_tmp / "a.jsonl", sums(20))
     words = ["task=causal_lm", f"task.model={models('gpt2')}", f"task.train={data}", *PAIR]
     words += [*TWICE, *group.SGD, "eval.samples=2"]
+    words += ["log.to=[{_target_: tests.loggers.own_loggers.Diary}]"]
     for layout in ("single1", "ddp2"):
         group.run(layout, [*words, f"run_dir={in_tmp / layout}"])
     assert texts("ddp2") == texts("single1")
+    one, two = ([call[:2] for call in calls(run)] for run in ("single1", "ddp2"))
+    assert sorted(two) == sorted(one)  # Only rank 0 has a logger.
+    assert two.count(["start", 0]) == 1 and two.count(["text", 4]) == 2
     torch.testing.assert_close(load_weights("ddp2"), load_weights("single1"))
 
 

@@ -134,7 +134,7 @@ class MLflow(ServiceLogger):
     def _log_labels(self, run: Any, config: dict[str, Any]) -> None:
         from mlflow.entities import RunTag
 
-        tags = {safe_name(TAG_PREFIX + tag): "true" for tag in config["tags"]}
+        tags: dict[str, Any] = {safe_name(TAG_PREFIX + tag): "true" for tag in config["tags"]}
         for key in run.data.tags.keys() - tags.keys():
             if key.startswith(TAG_PREFIX):
                 self._client.delete_tag(self.run_id, key)

@@ -61,7 +61,7 @@ class WeightsAndBiases(ServiceLogger):
         earlier = self._earlier_note()
         # One id from the environment would merge a sweep's jobs.
         run_id = (None if self.sweep else given.run_id) or earlier.get("run_id")
-        place = {
+        place: dict[str, Any] = {
             "project": given.project or earlier.get("project") or "trainer",
             "entity": given.entity or earlier.get("entity"),
             "group": given.run_group or self.sweep or earlier.get("group"),
