@@ -103,7 +103,7 @@ def test_a_change_to_one_key_of_a_linked_node_keeps_the_others():
     ("line", "complaint"),
     [
         ("-cp conf -cn mian", "Did you mean main?"),
-        ("-cp conf", "Give --config-name one of: logs, main"),
+        ("-cp conf", "Give --config-name one of: logs, loop, main"),
         ("-cp conf/main.yaml", "--config-path conf --config-name main"),
         ("-cp nowhere", "is not a folder"),
         ("-cn main", "Add --config-path"),
@@ -111,11 +111,14 @@ def test_a_change_to_one_key_of_a_linked_node_keeps_the_others():
         ("-cp conf -cn main model=huge", "Choose from: big, small"),
         ("-cp conf -cn main model=big model.widht=3", "Did you mean model.width?"),
         ("-cp conf -cn logs", "hydra.verbose has no effect"),
+        ("-cp conf -cn loop", "leads back to its own file"),
+        ("-cp conf -cn none", "task needs an option"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(line, complaint, capsys):
     write(MODELS | {"main": f"defaults: [model: '???']\n{USES_MODEL}"})
-    write({"logs": "hydra: {verbose: true}"})
+    write({"logs": "hydra: {verbose: true}", "loop": "defaults: [loop]"})
+    write({"none": "defaults: [task: null]"})
     assert execute([*line.split(), "--cfg", "job"]) == 2
     assert complaint in capsys.readouterr().err
 
@@ -130,6 +133,13 @@ def test_sweeps_completion_and_info_know_the_primary_config(capsys):
     assert "model/big" in (out := capsys.readouterr().out) and "optim/adamw" not in out
     assert candidates("trainer -cp conf model=big model.w") == ["model.width="]
     assert candidates("trainer -cp conf -cn ") == ["config"]
+
+
+def test_a_sweeps_labels_may_be_sentences_and_numbers(capsys):
+    words = ["-m", "hydra.sweep.dir=out", "notes=First, in ${hydra:sweep.dir}", "optim.lr=0.5,1"]
+    assert execute([*words, "tags=[${optim.lr}]", "--cfg", "job"]) == 0
+    labels = [(job["tags"], job["notes"]) for job in yaml.safe_load_all(capsys.readouterr().out)]
+    assert labels == [([rate], f"First, in {Path.cwd() / 'out'}") for rate in ("0.5", "1")]
 
 
 def test_hydras_interpolations(in_tmp):
@@ -195,7 +205,7 @@ def test_a_repeated_command_changes_nothing_until_the_primary_config_is_edited(w
 
 
 class Typed:
-    def __init__(self, bare, text: str, count: int, names: list[str] | None = None, like="text"):
+    def __init__(self, bare, text: str, count: int, names: list[str] | None = None, like=1.0):
         pass
 
 
@@ -210,7 +220,7 @@ def test_a_variable_is_a_number_unless_its_setting_takes_text(monkeypatch):
     numbers = [config.optim["lr"], config.train.steps, config.eval.every, config.task["width"]]
     assert (numbers, config.seed, config.compile) == ([12] * 4, 12, True)
     assert (config.notes, config.task["train"], config.task["quoted"]) == ("12",) * 3
-    assert [config.task["x"][key] for key in (*arguments, "names")] == [12, "12", 12, "12", ["12"]]
+    assert [config.task["x"][key] for key in (*arguments, "names")] == ["12", "12", 12, 12, ["12"]]
 
 
 REGISTERS = """

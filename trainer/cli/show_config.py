@@ -7,13 +7,17 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from trainer.cli.sweep.jobs import checked_configs, folder_name
+from trainer.config.command import Command
+from trainer.config.compose import run_keys
 from trainer.config.context import ConfigContext
 from trainer.config.hydra_adapter import hydra_for, with_values
 from trainer.config.sweeps import SweepWords
 from trainer.config.yaml_files import as_yaml
 from trainer.errors import ConfigError, did_you_mean
+from trainer.runs.folder import new_run_path
 from trainer.runs.request import RunRequest
 from trainer.utils.console import logger_set_to, print_result
+from trainer.utils.files import user_path
 
 
 def show_config(
@@ -24,6 +28,9 @@ def show_config(
         _print(RunRequest.read(given, context).config.saved(), package)
         return
     words = SweepWords.read(given, context)
+    if is_sweep:
+        run_dir = run_keys(Command.read(words.fixed, context), is_sweep=True).run_dir
+        words = words.in_folder(user_path(run_dir) if run_dir else new_run_path())
     own = {} if kind == "job" else {"hydra": words.hydra_values()}
     if kind == "hydra":
         _print(own, package)

@@ -31,7 +31,7 @@ class Axis:
     def read(cls, override: Override, loader: ConfigLoader) -> "Axis | None":
         """`None` for a word that gives one value."""
         key, text = override.key, override.text
-        if override.sign == "~" or key == "run_dir" or is_path(text):
+        if override.sign == "~" or key == "run_dir" or override.is_sentence or is_path(text):
             return None
         if len(items := _split_at_commas(text)) > 1:
             return cls._of_list(key, items)

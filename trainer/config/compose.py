@@ -227,7 +227,7 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDecl
         if each.sign == "~":
             remove(values, each.key)
             continue
-        is_name = task.outside_mix(each.key) in names or _is_sentence(each)
+        is_name = task.outside_mix(each.key) in names or each.is_sentence
         value = as_references(each.name(several=section == "task") if is_name else each.value())
         if key in marked_with(Alternatives).get(section, ()):
             alternatives.setdefault(section, {})[key] = value
@@ -238,11 +238,6 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override], task: TaskDecl
                 _warn_if_no_such_callback(key, values.get("callbacks") or {})
             assign(values, each.key, value)
     lay_over(values, alternatives, "The command line")
-
-
-def _is_sentence(word: Override) -> bool:
-    """Notes are text, though a comma elsewhere asks for a sweep."""
-    return word.key == "notes" and "," in word.text and not word.text.startswith(("[", "{"))
 
 
 def _warn_if_no_such_callback(name: str, callbacks: Mapping[str, Any]) -> None:

@@ -3,12 +3,13 @@
 import inspect
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from trainer.config.overrides import Override
-from trainer.config.references import KeyPath, as_written
-from trainer.config.roles import Role, TaskDeclaration
+from trainer.config.references import KeyPath, as_written, leaves
+from trainer.config.roles import Role, TaskDeclaration, is_shipped
 from trainer.config.schema import annotation_at
 from trainer.errors import ConfigError
 from trainer.registry import TASKS
@@ -20,52 +21,59 @@ _NOT_TEXT = re.compile(r"[+-]?\.?\d[\d_.]*(e[+-]?\d+)?|true|false|null", re.IGNO
 
 def read_numbers(resolved: dict[str, Any], written: dict[str, Any], task: TaskDeclaration) -> None:
     """Reads each such variable as the command line would, unless its setting takes text."""
+    if "oc.env:" not in repr(written):
+        return
     names = {f"task.{name}" for name in task.having(Role.NAME | Role.PATH)}
-
-    def visit(node: Any, path: KeyPath, expected: Any) -> None:
-        for key, value in list(node.items() if isinstance(node, dict) else enumerate(node)):
-            place = (*path, str(key))
-            if task.outside_mix(".".join(place)) in names:
-                continue
-            if isinstance(value, dict | list):
-                visit(value, place, lambda key=key: _expected(node, path, key, expected))
-            elif (
-                isinstance(value, str)
-                and _NOT_TEXT.fullmatch(value.strip())
-                and re.fullmatch(r"\$\{.*\}", source := str(as_written(written, place)))
-                and "oc.env:" in source
-                and not _takes_text(value, _expected(node, path, key, expected))
-            ):
-                node[key] = Override("", str(key), value.strip()).value()
-
-    if "oc.env:" in repr(written):
-        visit(resolved, (), lambda: Any)
+    for path, value in list(leaves(resolved)):
+        if not (isinstance(value, str) and _NOT_TEXT.fullmatch(value.strip())):
+            continue
+        source = str(as_written(written, path))
+        is_name = any(task.outside_mix(".".join(path[:n])) in names for n in (2, 4))
+        if is_name or not re.fullmatch(r"\$\{.*\}", source) or "oc.env:" not in source:
+            continue
+        *_, (node, key) = steps = list(_steps(resolved, path))
+        if not _takes_text(value, steps):
+            node[key] = Override("", str(key), value.strip()).value()
 
 
-def _expected(node: Any, path: KeyPath, key: Any, of_node: Any) -> Any:
-    """The type of one of a node's values. It may import a class, so it is asked only at need."""
-    if (own := annotation_at(".".join((*path, str(key))))) is not None:
-        return own
-    if is_target(node) or path == ("task",):
-        return _of_argument(node, key)
-    return _of_items(of_node())
+def _steps(node: Any, path: KeyPath) -> Iterator[tuple[Any, Any]]:
+    """Each node on the way to a value, with the key that leads on."""
+    for part in path:
+        key = int(part) if isinstance(node, list) else next(k for k in node if str(k) == part)
+        yield node, key
+        node = node[key]
 
 
-def _of_argument(node: Mapping[str, Any], name: str) -> Any:
+def _takes_text(text: str, steps: list[tuple[Any, Any]]) -> bool:
+    expected: Any = Any
+    is_own_code = False
+    for depth, (node, key) in enumerate(steps):
+        dotted = ".".join(str(each) for _, each in steps[: depth + 1])
+        if (declared := annotation_at(dotted)) is not None:
+            expected = declared
+        elif is_target(node) or (depth == 1 and dotted.startswith("task.")):
+            expected, is_own_code = _argument(node, key)
+        else:
+            expected = _of_items(expected)
     try:
-        target = (
-            import_object(node["_target_"])
-            if is_target(node)
-            else TASKS.resolve(node["name"]).target
-        )
+        coerce(text, expected, "")
+    except ConfigError:
+        return False
+    # Code that does not say what it takes gets text, as it does from Hydra.
+    return expected is not Any or is_own_code
+
+
+def _argument(node: Mapping[str, Any], name: str) -> tuple[Any, bool]:
+    """The type of an argument of what the node builds, and whether others wrote that."""
+    with suppress(Exception):  # A wrong name or a broken module is reported when it is built.
+        if is_target(node):
+            target = import_object(node["_target_"])
+        else:
+            target = TASKS.resolve(node["name"]).target
         for owner in inspect.getmro(target)[:-1] if inspect.isclass(target) else [target]:
             if parameter := parameters_of(owner).get(name):
-                is_text = isinstance(parameter.default, str)
-                is_bare = parameter.annotation is parameter.empty
-                return str if is_text and is_bare else annotation_of(owner, parameter)
-    except Exception:  # A wrong name or a broken module is reported when the object is built.
-        return Any
-    return Any
+                return annotation_of(owner, parameter), not is_shipped(owner)
+    return Any, True
 
 
 def _of_items(container: Any) -> Any:
@@ -76,11 +84,3 @@ def _of_items(container: Any) -> Any:
     if inspect.isclass(typing.get_origin(container)) and type(None) not in inner:
         return [each for each in inner if each is not ...][-1] if inner else Any
     return next((found for each in inner if (found := _of_items(each)) is not Any), Any)
-
-
-def _takes_text(text: str, expected: Any) -> bool:
-    try:
-        coerce(text, expected, "")
-    except ConfigError:
-        return False
-    return expected is not Any

@@ -173,7 +173,12 @@ class ConfigFiles:
             raise ConfigError(self.explain_missing(error)) from None
         except ConfigError:
             raise
-        except (HydraException, ValueError, RecursionError) as error:
+        except RecursionError:
+            raise ConfigError(
+                "A defaults list leads back to its own file. Remove that entry: the trainer's "
+                "defaults need none."
+            ) from None
+        except (HydraException, ValueError) as error:
             reason = " ".join(str(error).split())
             if twice := re.match(r"Multiple values for (\S+)\.|(\S+) appears more than", reason):
                 group = twice[1] or twice[2]

@@ -16,6 +16,7 @@ from trainer.config.environment_values import read_numbers
 from trainer.config.references import reachable, references
 from trainer.config.roles import OlderRuns, Role, TaskDeclaration
 from trainer.config.schema import (
+    GROUPS,
     as_list,
     flatten,
     is_setting,
@@ -32,10 +33,14 @@ _OUTPUT_DIR = ("hydra", "runtime", "output_dir")
 
 def resolve(values: dict[str, Any], task: TaskDeclaration, own: Collection[str]) -> dict[str, Any]:
     """The settings' final values. The user's `own` keys have had their effect, and are gone."""
+    for group in (group for group in GROUPS if not isinstance(values.get(group), dict | str)):
+        raise ConfigError(f"{group} needs an option, and cannot be removed. Add {group}=OPTION.")
     section = values.get("task")
     if isinstance(section, dict) and section.get("train") == "???" and task.sources_in(section):
         values = values | {"task": section | {"train": None}}
     keys = [key for key in values if key not in own and key != "hydra"]
+    if "_output_dir" in keys:
+        raise ConfigError("Unknown setting _output_dir. Did you mean run_dir?")
     resolved = resolve_keys(values, keys, task)
     read_numbers(resolved, values, task)
     resolved |= {key: mark.value for key, mark in marked_with(OlderRuns).items() if key in own}
@@ -86,6 +91,8 @@ def _explaining() -> Iterator[None]:
         advice = "For a literal ${, write \\${."
         if "Unsupported interpolation type" in reason:
             advice = f"Name the module that registers it, as in imports=[my_resolvers]. {advice}"
+        elif "Environment variable" in reason:
+            advice = "Set it, or give a default, as in ${oc.env:NAME,DEFAULT}."
         key = error.full_key or "the config"
         raise ConfigError(f"Cannot resolve {key}: {reason}. {advice}") from None
 

@@ -45,6 +45,11 @@ class Override:
         is_bare = self.sign == "~" and not self.text
         return f"{self.sign}{self.key}" + ("" if is_bare else f"={self.text}")
 
+    @property
+    def is_sentence(self) -> bool:
+        """Notes are text, though a comma elsewhere asks for a sweep."""
+        return self.key == "notes" and ", " in self.text and not self.text.startswith(("[", "{"))
+
     def keys_set(self) -> list[str]:
         return [self.key]
 

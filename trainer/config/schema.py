@@ -318,6 +318,13 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def _as_label(value: Any) -> Any:
+    """A number, such as that of ${optim.lr}, is a fine label."""
+    if isinstance(value, list):
+        return [_as_label(item) for item in value]
+    return str(value).lower() if isinstance(value, bool | float) else value
+
+
 def _read(section: Any, values: Any, prefix: str, given: list[str]) -> Any:
     types = typing.get_type_hints(section, include_extras=True)
     if not isinstance(values, Mapping):
@@ -328,6 +335,8 @@ def _read(section: Any, values: Any, prefix: str, given: list[str]) -> Any:
         if key not in types:
             known = [name for name in types if not name.startswith("_")]
             raise ConfigError(_unknown(prefix, str(key), value, known, given))
+        if prefix + key in ("tags", "notes"):
+            value = _as_label(value)
         if inner := _section_type(types[key]):
             checked[key] = _read(inner, value, f"{prefix}{key}.", given)
         elif prefix + key in _ONE_OR_SEVERAL:

@@ -13,9 +13,9 @@ from trainer.config.context import ConfigContext
 from trainer.config.hydra_settings import RUN_DIR, as_references
 from trainer.config.interpolation import own_keys, resolve_node
 from trainer.config.mappings import words_of
-from trainer.config.overrides import escape
+from trainer.config.overrides import TypedWord, escape
 from trainer.config.references import KeyPath, leaves, overlap, reachable
-from trainer.config.schema import OUTPUT_DIR, without_folder
+from trainer.config.schema import OUTPUT_DIR, with_texts, without_folder
 
 
 def read_call(
@@ -32,9 +32,19 @@ def read_call(
             settings = without_folder(settings, folder) | {"resume": place["resume"]}
         return words_of(settings), context.with_facts(facts)
     words = words_of(given) if isinstance(given, Mapping) else list(given)
-    if folder and not isinstance(given, Mapping):
-        words = [word.replace(OUTPUT_DIR, escape(folder)) for word in words]
+    if folder:  # Here the run's folder need not be the job's, which is what the script means.
+        words = [_with_folder(word, folder) for word in words]
     return words, context.with_facts(facts)
+
+
+def _with_folder(word: str, folder: str) -> str:
+    def change(text: str) -> str:
+        return text.replace(OUTPUT_DIR, escape(folder))
+
+    if isinstance(word, TypedWord):
+        given = word.override
+        return TypedWord.of(given.sign + given.key, with_texts(given.value(), change))
+    return change(word)
 
 
 def job_folder() -> str | None:
