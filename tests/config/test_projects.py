@@ -12,6 +12,7 @@ import trainer
 from tests import toys
 from trainer.cli import execute
 from trainer.cli.completion import candidates
+from trainer.config.command import Command
 from trainer.config.compose import compose
 from trainer.config.context import ConfigContext
 from trainer.config.script_configs import read_call
@@ -156,6 +157,22 @@ def test_a_folder_that_is_named_after_the_words_is_found_again():
         request = RunRequest.read(["seed=2", "experiment=a", *more], GROUPS_ONLY)
         assert request.config.run_dir == "out/experiment=a,seed=2"
     assert RunRequest.read(["experiment=a", "run_dir=x"], GROUPS_ONLY).config.run_dir == "x"
+
+
+@pytest.mark.parametrize("text", ["run_dir: out/${name}", "hydra: {run: {dir: 'out/${name}'}}"])
+def test_a_key_that_only_names_the_folder_has_its_effect(text):
+    write({"experiment/a": f"name: a\n{text}", "main": f"name: a\n{text}"})
+    primary = ConfigContext(config_path="conf", config_name="main")
+    for words, context in ((["experiment=a"], GROUPS_ONLY), ([], primary)):
+        assert RunRequest.read([*words, "name=b"], context).config.run_dir == "out/b"
+    assert RunRequest.read(["+name=c", "run_dir=out/${name}"]).config.run_dir == "out/c"
+
+
+def test_an_empty_primary_config_is_noticed():
+    write({"config": "# to do"})
+    assert Command.read([], PRIMARY).empty_files() == ["config.yaml"]
+    write({"config": "defaults: [optim: sgd]"})
+    assert Command.read([], PRIMARY).empty_files() == []
 
 
 class Writer(trainer.Callback):

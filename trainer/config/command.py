@@ -54,6 +54,9 @@ class Command:
                 choices.setdefault(group, Override("", group, "custom"))
         return cls(ConfigContext.of(context), files, overrides, choices, settings)
 
+    def last_word(self, key: str) -> str | None:
+        return next((each.text for each in reversed(self.settings) if each.key == key), None)
+
     def choose(self, skip_missing: bool = False) -> Chosen:
         return self.files.choose(list(self.choices.values()), skip_missing)
 
@@ -88,10 +91,10 @@ class Command:
         layers = self.choose(skip_missing=True).layers if self.context.has_files else []
         return keys | {key for layer in layers if layer.from_user for key in flatten(layer.values)}
 
-    def empty_experiments(self) -> list[str]:
-        """The chosen experiment files that set nothing and bring in no other file."""
+    def empty_files(self) -> list[str]:
+        """The primary config and experiments, if they set nothing and bring in no other file."""
         layers = self.choose(skip_missing=True).layers if self.context.has_files else []
-        names = [layer.name for layer in layers if layer.group == "experiment" and not layer.values]
+        names = [e.name for e in layers if e.group in ("", "experiment") and not e.values]
         return [name for name in names if self.files.is_empty(name)]
 
 

@@ -14,9 +14,9 @@ from trainer.config.hydra_adapter import Layer
 from trainer.config.hydra_settings import RUN_DIR, SWEEP_DIR, as_references, fill_in, is_hydra_key
 from trainer.config.interpolation import import_first, own_keys, resolve, resolve_keys, task_name
 from trainer.config.layers import assign, lay_over, remove
-from trainer.config.over_saved import add_project, over_saved, picked_groups
+from trainer.config.over_saved import over_saved
 from trainer.config.overrides import Override
-from trainer.config.references import overlap, reachable
+from trainer.config.references import KeyPath, overlap, reachable, references
 from trainer.config.roles import Role, TaskDeclaration
 from trainer.config.schema import (
     Alternatives,
@@ -40,6 +40,7 @@ class Draft:
     values: dict[str, Any]
     task: TaskDeclaration
     own: set[str]  # The top-level keys that are the user's own.
+    used: set[KeyPath]  # The settings, and every key that they refer to.
 
 
 def compose(
@@ -73,39 +74,46 @@ def draft(
     chosen = command.choose_without_stale_keys(skip_missing or saved is not None)
     layers, has_primary = chosen.layers, bool(command.files.primary)
     values = _merged(layers, has_primary) if saved is None or has_primary else {}
-    # A key stays the user's own if a later file, or a saved run, replaces what referred to it.
-    own = {key for layer in layers if has_primary for key in own_keys(layer.values)}
-    own = {key for key in own if not is_setting(key)} | (own_keys(values) if has_primary else set())
+    own = _own_in_project(layers, values) if has_primary else set()
     settings = command.settings
     if saved is not None:
-        fresh = values
-        # With resume=auto the command describes the whole run, and so does its primary config.
-        repeats = has_primary and _last_word(command, "resume", fresh.get("resume")) == "auto"
-        picked = picked_groups(command, chosen, repeats)
-        values = over_saved(as_references(dict(saved)), layers, picked)
-        if has_primary:
-            named = [e for e in layers if e.from_user and (repeats or picked & set(e.groups))]
-            add_project(values, fresh, named, command, own)
-        # A repeated command's ~key finds its key gone, which is no mistake.
-        present = {
-            key.rsplit(".", n)[0] for key in flatten(values) for n in range(key.count(".") + 1)
-        }
-        settings = [each for each in settings if each.sign != "~" or each.key in present]
+        values = over_saved(saved, command, chosen, values, own)
+        settings = _without_repeated_removals(settings, values)
 
     _apply(values, [each for each in settings if is_hydra_key(each.key)], TaskDeclaration())
     settings = [each for each in settings if not is_hydra_key(each.key)]
     fill_in(values, command.overrides, chosen.options, command.files.name)
-    command.context.lay_facts_over(values)
 
     outline = _without_task_words(values, settings)
-    if "imports" not in own | own_keys(outline):
+    takes_imports = "imports" not in own | own_keys(outline)
+    command.context.lay_facts_over(outline)
+    if takes_imports:
         import_first(outline)
     task = task or TaskDeclaration.of_section({"name": task_name(outline)})
     if saved is None:
         _drop_shipped_defaults(values, layers, task)
     _apply(values, settings, task)
+
+    # A key that the folder is named after has had its effect, though the folder is settled by now.
+    folders = [layer.values.get("run_dir") for layer in layers]
+    folders += [each.text for each in settings if each.key == "run_dir"]
+    naming = references(folders)
+    own |= own_keys(values) | {path[0] for path in naming if not is_setting(path[0])} - {"hydra"}
+    used = reachable(values, [*naming, *((str(key),) for key in values if key not in own)])
     command.context.lay_facts_over(values)
-    return Draft(values, task, own | own_keys(values))
+    return Draft(values, task, own, used)
+
+
+def _own_in_project(layers: list[Layer], values: dict[str, Any]) -> set[str]:
+    """A key stays the user's own if a later file, or a saved run, replaces what referred to it."""
+    referred = {key for layer in layers for key in own_keys(layer.values)}
+    return {key for key in referred if not is_setting(key)} | own_keys(values)
+
+
+def _without_repeated_removals(settings: list[Override], values: dict[str, Any]) -> list[Override]:
+    """A repeated command's ~key finds its key gone, which is no mistake."""
+    present = {key.rsplit(".", n)[0] for key in flatten(values) for n in range(key.count(".") + 1)}
+    return [each for each in settings if each.sign != "~" or each.key in present]
 
 
 @dataclass(frozen=True)
@@ -127,7 +135,7 @@ def run_keys(command: Command, is_sweep: bool = False) -> RunKeys:
     folder_key = SWEEP_DIR if is_sweep else RUN_DIR
     of_hydra = command.context.facts.get(folder_key) or command.hydra_settings().get(folder_key)
     is_default = not values.get("run_dir") or (
-        bool(command.files.primary) and _last_word(command, "run_dir") is None
+        bool(command.files.primary) and command.last_word("run_dir") is None
     )
     found = {key: values.get(key) for key in ("resume", "run_dir", "init_from")}
     if of_hydra and found["run_dir"] is None:
@@ -148,10 +156,6 @@ def run_keys(command: Command, is_sweep: bool = False) -> RunKeys:
         raise ConfigError(f"{empty[0]} is empty, as from an unset variable. Give a folder or null.")
     resume, run_dir = (None if found[k] is None else str(found[k]) for k in ("resume", "run_dir"))
     return RunKeys(resume, run_dir, is_default)
-
-
-def _last_word(command: Command, key: str, default: Any = None) -> Any:
-    return next((each.text for each in reversed(command.settings) if each.key == key), default)
 
 
 def _merged(layers: list[Layer], has_primary: bool) -> dict[str, Any]:
@@ -177,11 +181,10 @@ def _merged(layers: list[Layer], has_primary: bool) -> dict[str, Any]:
 
 def _check_own_words(command: Command, found: Draft) -> None:
     """No key needs a +, so a misspelt key in a section of the user's own would go unnoticed."""
-    words = [each for each in command.settings if each.key.partition(".")[0] in found.own]
-    if not (words := [each for each in words if each.sign != "~"]):
-        return
-    used = reachable(found.values, [(str(key),) for key in found.values if key not in found.own])
-    for each in words:
+    used = found.used
+    for each in command.settings:
+        if each.sign == "~" or each.key.partition(".")[0] not in found.own:
+            continue
         if not any(overlap(tuple(each.key.split(".")), path) for path in used):
             hint = did_you_mean(each.key, [".".join(path) for path in used if path[0] in found.own])
             message = f"{each.key} has no effect, as no setting refers to it.{hint}"

@@ -6,13 +6,31 @@ from typing import Any
 
 from trainer.config.command import Command
 from trainer.config.hydra_adapter import Chosen, ConfigFiles, Layer
+from trainer.config.hydra_settings import as_references
 from trainer.config.layers import assign, carried_over, lay_over
 from trainer.config.references import overlap, reachable, references
 from trainer.config.roles import OlderRuns, Role
 from trainer.config.schema import GROUPS, OnlyWith, is_setting, keys_with, marked_with
 
 
-def over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str]) -> dict[str, Any]:
+def over_saved(
+    saved: Mapping[str, Any], command: Command, chosen: Chosen, fresh: dict[str, Any], own: set[str]
+) -> dict[str, Any]:
+    """`fresh` is what a primary config gives a new run, and `own` its keys of the user's."""
+    has_primary = bool(command.files.primary)
+    # With resume=auto the command describes the whole run, and so does its primary config.
+    repeats = has_primary and (command.last_word("resume") or fresh.get("resume")) == "auto"
+    picked = _picked_groups(command, chosen, repeats)
+    values = _with_options(as_references(dict(saved)), chosen.layers, picked)
+    if has_primary:
+        named = [e for e in chosen.layers if e.from_user and (repeats or picked & set(e.groups))]
+        _add_project(values, fresh, named, command, own)
+    return values
+
+
+def _with_options(
+    saved: Mapping[str, Any], layers: list[Layer], picked: set[str]
+) -> dict[str, Any]:
     """The saved config, with the options of the `picked` groups in place of its own."""
     values: dict[str, Any] = {}
     for layer in layers:
@@ -43,7 +61,7 @@ def over_saved(saved: Mapping[str, Any], layers: list[Layer], picked: set[str]) 
     return values
 
 
-def picked_groups(command: Command, chosen: Chosen, repeats: bool) -> set[str]:
+def _picked_groups(command: Command, chosen: Chosen, repeats: bool) -> set[str]:
     """Those that the command names, or that a file which it names has given another option."""
     files = ConfigFiles() if repeats else command.files
     defaults = files.choose([], skip_missing=True).options
@@ -52,7 +70,7 @@ def picked_groups(command: Command, chosen: Chosen, repeats: bool) -> set[str]:
     return groups | {layer.group for layer in chosen.layers if repeats and layer.from_user} - {""}
 
 
-def add_project(
+def _add_project(
     values: dict[str, Any],
     fresh: dict[str, Any],
     named: list[Layer],

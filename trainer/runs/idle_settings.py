@@ -15,7 +15,7 @@ Idle = Iterator[tuple[str, str]]
 def warn_of_idle_settings(request: RunRequest, recipes: Recipes, training: Training) -> None:
     """Only for what the user has set: a default that has no effect misleads nobody."""
     command = Command.read(request.words, request.context)
-    for name in command.empty_experiments():
+    for name in command.empty_files():
         log.warning("%s is empty, so it has no effect. Check that it was saved.", name)
     idle = [*_of_optimizer(recipes, training), *_of_scheduler(recipes, training)]
     given = command.keys_set_by_user() if idle else set()
