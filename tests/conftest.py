@@ -38,6 +38,13 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Sweeps and retried steps collect garbage, which need not search what earlier tests loaded."""
+    gc.collect(1)
+    gc.freeze()
+
+
 @pytest.fixture
 def in_tmp(tmp_path, monkeypatch):
     """Works in an empty folder, and forgets the modules that were imported from it."""

@@ -133,6 +133,8 @@ def test_the_commands_of_a_page_run_in_their_order(page, workplace, in_tmp, caps
             words = [*words, "--cfg", "job"]
         elif "optuna" in " ".join(words):  # not among the test dependencies
             continue
+        elif words[0] == "verify":  # It starts processes, and plan takes the same words.
+            words = ["plan", *words[1:]]
         actual = execute(at_a_tiny_size(words))
         messages = capsys.readouterr().err
         assert actual == status, (words, messages)

@@ -1,4 +1,3 @@
-import gc
 import json
 import math
 import os
@@ -25,14 +24,6 @@ pytestmark = pytest.mark.usefixtures("in_tmp")
 
 TOY = [*toys.TOY, *toys.QUICK, "train.steps=4", "eval.every=null"]
 LOADER = ConfigFiles().loader
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """A sweep collects garbage after each job, which is slow with all that the tests import."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def sweep(*words, folder="sweep"):

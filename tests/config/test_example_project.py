@@ -1,6 +1,5 @@
 """examples/project, used as its owner would use it."""
 
-import gc
 import logging
 import runpy
 import shlex
@@ -28,9 +27,7 @@ def project(in_tmp, monkeypatch):
     shutil.copytree(toys.ROOT / "examples/project", in_tmp, dirs_exist_ok=True)
     for name in ("LR", "PROJECT_ROOT"):
         monkeypatch.delenv(name, raising=False)
-    gc.freeze()  # A sweep collects garbage after each job, which is slow among the tests.
     yield
-    gc.unfreeze()
     OmegaConf.clear_resolver("half")
 
 

@@ -26,6 +26,9 @@ _forks.set_forkserver_preload(
         "trainer.parallel.fsdp",
         "trainer.tasks.causal_lm",
         "trainer.tasks.classify",
+        "trainer.tasks.hf.lora",
+        "trainer.tasks.hf.padding_free",
+        "bitsandbytes",  # peft imports it, and it imports the compiler.
         "peft",
         "sklearn.metrics",
         "pytest",

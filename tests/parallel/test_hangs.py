@@ -16,6 +16,7 @@ from tests.parallel import hanging
 from tests.parallel.hanging import TIMEOUT, Job
 from tests.toys import saved_steps, wait_until
 from trainer.parallel.hangs import watchdog
+from trainer.parallel.hangs.bulletin import Bulletin
 from trainer.parallel.hangs.diagnosis import RankState, diagnose
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The ways to hang are Linux's.")
@@ -59,7 +60,14 @@ def test_a_single_process_with_a_timeout_ends_however_it_is_stuck(start):
 
 
 def test_the_stuck_rank_is_named_and_those_that_wait_are_not(start):
-    python = start("in_python", "update", "train.workers=1", size=3, rank=1)
+    def read_late_on_the_last_rank():
+        """Process 0 holds the store, so it must stay until the slowest has read it."""
+        wait_for = Bulletin._wait_for
+        if os.environ["SLURM_PROCID"] == "2":
+            Bulletin._wait_for = lambda *given: (wait_for(*given), time.sleep(0.5))
+
+    words = ("in_python", "update", "train.workers=1")
+    python = start(*words, size=3, rank=1, before=read_late_on_the_last_rank)
     sharded = start("in_c", "update", "parallel=fsdp", size=2)
     gil = start("with_the_gil", "update", size=2)
     store = start("frozen", "update", size=2)

@@ -43,7 +43,8 @@ def test_data_parallel_weights_each_portion_by_its_targets(tmp_path, monkeypatch
 
     def in_turn(self, use, portions):
         sizes.append([len(portion[0]) for portion in portions])
-        return torch.cat([self.module(use, portion) for portion in portions])
+        losses, _ = zip(*(self.module(use, portion) for portion in portions), strict=True)
+        return torch.cat(losses), {}
 
     train(tmp_path / "plain", *SHORT)
     for module in (selection, loaders, data_parallel):

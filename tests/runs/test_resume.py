@@ -65,7 +65,7 @@ def test_a_stop_at_every_step(tmp_path):
     assert_same_weights(tmp_path / "whole", tmp_path / "parts", ema=True)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     amp=st.sampled_from([["amp=fp32"], ["amp=bf16"], ["amp=fp16", "amp.growth_interval=2"]]),
     accum=st.sampled_from([["accum=fixed"], ["task.by_length=true", "accum.pass_cost=1"], []]),

@@ -38,13 +38,14 @@ def cases():
     everything = bool(os.environ.get("ALL_COMBINATIONS"))
     for number, name in enumerate(name for name, each in ARCHITECTURES.items() if each.classifies):
         for lora in (False, True):
-            if everything or name in names("encoder") or lora == number % 2:
+            if everything or lora == number % 2:
                 yield "classify", name, "tied", lora
     for task, family in (("causal_lm", "decoder"), ("seq2seq", "encoder_decoder")):
         for number, name in enumerate(names(family)):
             for (turn, tables), lora in product(enumerate(TABLES), (False, True)):
-                has_its_turn = family == "encoder_decoder" or turn != number % 3
-                if everything or (has_its_turn and lora == (number + turn) % 2):
+                # Encoder-decoders can tie their tables wrongly in more ways, so they get two kinds.
+                has_its_turn = (turn == (number + 1) % 3) == (family == "decoder")
+                if everything or (has_its_turn and lora == (number + turn // 2) % 2):
                     yield task, name, tables, lora
 
 

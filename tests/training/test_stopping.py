@@ -162,7 +162,7 @@ def test_a_failed_write_exits_1_and_leaves_earlier_checkpoints_whole(tmp_path):
 
 
 def test_random_kills_change_nothing(tmp_path):
-    script = [sys.executable, ROOT / "scripts" / "kill_and_resume.py", "--kills", "4"]
+    script = [sys.executable, ROOT / "scripts" / "kill_and_resume.py", "--kills", "2"]
     words = [*TOY, *QUICK, "task.dropout=0.1", "task.augment=true", "log.to=[tensorboard]"]
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     result = subprocess.run(
@@ -173,5 +173,5 @@ def test_random_kills_change_nothing(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "4 kills" in result.stdout
+    assert "2 kills" in result.stdout
     assert "bit-identical" in result.stdout

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ class Override:
         if re.fullmatch(r"\d+(_\d+)+", self.text) and not re.fullmatch(r"\d+(_\d{3})+", self.text):
             return self.text
         try:
-            parsed = OverridesParser.create().parse_override(f"key={self.text}")
+            parsed = _parsed_by_hydra(self.text)
         except HydraException:
             if self.text.startswith(("[", "{")) and not is_path(self.text):
                 raise ConfigError(
@@ -138,3 +139,8 @@ def is_path(text: str) -> bool:
         return bool(text) and Path(text).exists()
     except (OSError, ValueError):  # It is too long or too odd to be a path.
         return False
+
+
+@lru_cache(maxsize=1024)  # Hydra's parser is slow, and a word is read several times.
+def _parsed_by_hydra(text: str) -> Any:
+    return OverridesParser.create().parse_override(f"key={text}")

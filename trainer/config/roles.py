@@ -10,7 +10,7 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import or_
 from typing import Annotated, Any
 
@@ -100,6 +100,7 @@ class TaskDeclaration:
     taken_over: frozenset[str] = frozenset()
 
     @classmethod
+    @lru_cache(maxsize=64)  # Reading the annotations is slow, and every part of a start asks.
     def of_class(cls, task: Any) -> "TaskDeclaration":
         owners = inspect.getmro(task) if inspect.isclass(task) else ()
         roles: dict[str, Role] = {}

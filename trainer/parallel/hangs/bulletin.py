@@ -65,14 +65,22 @@ class Bulletin:
             self._store.set(keys[self._rank], json.dumps(asdict(own)))
             self._wait_for(list(keys.values()), SECONDS_TO_ANSWER)
             found = {rank: key for rank, key in keys.items() if self._store.check([key])}
-            return {rank: RankState(**json.loads(self._store.get(found[rank]))) for rank in found}
+            states = {rank: RankState(**json.loads(self._store.get(found[rank]))) for rank in found}
+            self._store.add(f"heard/{self._rank}", 1)
+            return states
 
         if self._request:
             self._request.join(SECONDS_TO_ANSWER)
         return self._ask(collect, 2 * SECONDS_TO_ANSWER)
 
-    def close_case(self) -> None:
-        self._ask(lambda: self._store.add("closed", 1), SECONDS_TO_ANSWER)
+    def close_case(self, present: list[int]) -> None:
+        """The store may end with this process, and a rank that is still reading would blame it."""
+
+        def close() -> None:
+            self._wait_for([f"heard/{rank}" for rank in present], SECONDS_TO_ANSWER)
+            self._store.add("closed", 1)
+
+        self._ask(close, 2 * SECONDS_TO_ANSWER)
 
     def wait_until_closed(self) -> None:
         """A launcher ends every rank as soon as one exits, so none may before the cause is told."""

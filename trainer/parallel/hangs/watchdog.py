@@ -217,9 +217,10 @@ class Watchdog:
         else:
             cause, stacks = diagnosis.NO_STORE, f"Process {rank} is here:\n{own.stack}"
         verdict = self._pronounce(cause)
-        if not states or rank == min(each for each in states if states[each].doing):
+        present = [each for each, state in (states or {}).items() if state.doing]
+        if not states or rank == min(present):
             report(stacks, verdict, self._records)
-            bulletin.close_case()
+            bulletin.close_case(present)
         else:
             bulletin.wait_until_closed()
         _exit()
