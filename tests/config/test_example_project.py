@@ -107,3 +107,9 @@ def test_its_debug_option_has_no_callbacks_and_a_folder_of_its_own():
     config = RunRequest.read(["debug=default"], ConfigContext((), "configs", "train")).config
     assert (config.callbacks, config.log.to) == ({}, [])
     assert "logs/debug/runs" in config.run_dir
+
+
+def test_a_script_that_is_launched_again_does_not_start_anew(capsys):
+    with pytest.raises(SystemExit):
+        script(*SHORT, "+resume=auto")
+    assert "named after the time" in capsys.readouterr().err

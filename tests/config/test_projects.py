@@ -76,6 +76,16 @@ def test_a_packaged_option_that_undoes_the_primary_config_is_pointed_out(caplog)
     assert "optim/sgd.yaml replaces the optim.momentum of config.yaml" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("words", "context"), [([], PRIMARY), (["experiment=a"], ConfigContext(("conf/more",)))]
+)
+def test_a_default_does_not_fill_a_value_that_a_file_asks_for(words, context):
+    write(dict.fromkeys(["config", "more/experiment/a"], "seed: ???\noptim: {lr: '???'}"))
+    with pytest.raises(TrainerError, match=r"optim\.lr has no default"):
+        compose([*words, "seed=1"], context)
+    assert compose([*words, "seed=1", "optim.lr=2"], context).optim["lr"] == 2
+
+
 def test_the_search_path_of_a_primary_config_adds_folders():
     write({"config": "hydra: {searchpath: [file://conf/more]}", "more/optim/sgd": "name: Mine"})
     assert compose(["optim=sgd"], PRIMARY).optim == {"name": "Mine"}
@@ -166,6 +176,14 @@ def test_a_key_that_only_names_the_folder_has_its_effect(text):
     for words, context in ((["experiment=a"], GROUPS_ONLY), ([], primary)):
         assert RunRequest.read([*words, "name=b"], context).config.run_dir == "out/b"
     assert RunRequest.read(["+name=c", "run_dir=out/${name}"]).config.run_dir == "out/c"
+
+
+@pytest.mark.parametrize("text", ["run_dir: out/${name}", "hydra: {run: {dir: 'out/${name}'}}"])
+def test_resume_auto_is_refused_where_each_launch_has_a_new_folder(text):
+    write({"config": f"name: ${{now:%H}}\n{text}"})
+    with pytest.raises(TrainerError, match="named after the time"):
+        resumed("resume=auto")
+    assert resumed("resume=auto", "name=a") == resumed("resume=auto", "run_dir=a")
 
 
 def test_an_empty_primary_config_is_noticed():

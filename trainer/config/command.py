@@ -44,7 +44,7 @@ class Command:
                 choices[each.key] = _as_choice(each, files)
             else:
                 settings.append(each)
-        if files.primary and "resume=auto" in words:
+        if files.primary and ("resume", "auto") in [(each.key, each.text) for each in settings]:
             saved = None  # The command describes the whole run, as it did at the start.
         # A new name alone means a new class, which the default option's keys would not suit.
         for each in settings:

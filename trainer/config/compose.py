@@ -11,12 +11,19 @@ from typing import Any
 from trainer.config.command import Command
 from trainer.config.context import ContextOrDirs
 from trainer.config.hydra_adapter import Layer
-from trainer.config.hydra_settings import RUN_DIR, SWEEP_DIR, as_references, fill_in, is_hydra_key
+from trainer.config.hydra_settings import (
+    RUN_DIR,
+    SWEEP_DIR,
+    as_references,
+    fill_in,
+    is_hydra_key,
+    refuse_timed_folder,
+)
 from trainer.config.interpolation import import_first, own_keys, resolve, resolve_keys, task_name
 from trainer.config.layers import assign, lay_over, remove
 from trainer.config.over_saved import over_saved
 from trainer.config.overrides import Override
-from trainer.config.references import KeyPath, overlap, reachable, references
+from trainer.config.references import KeyPath, leaves, overlap, reachable, references
 from trainer.config.roles import Role, TaskDeclaration
 from trainer.config.schema import (
     Alternatives,
@@ -152,6 +159,8 @@ def run_keys(command: Command, is_sweep: bool = False) -> RunKeys:
             found[key] = None
             with suppress(ConfigError) if is_idle else nullcontext():
                 found |= resolve_keys(whole.values, [key], whole.task)
+            if key == "run_dir" and is_default and found["resume"] == "auto":
+                refuse_timed_folder(whole.values, key)
     if empty := [key for key, value in found.items() if value == ""]:
         raise ConfigError(f"{empty[0]} is empty, as from an unset variable. Give a folder or null.")
     resume, run_dir = (None if found[k] is None else str(found[k]) for k in ("resume", "run_dir"))
@@ -161,8 +170,16 @@ def run_keys(command: Command, is_sweep: bool = False) -> RunKeys:
 def _merged(layers: list[Layer], has_primary: bool) -> dict[str, Any]:
     values: dict[str, Any] = {}
     from_user: dict[str, str] = {}
+    users_alone: dict[str, Any] = {}
     for layer in layers:
         lay_over(values, layer.values, layer.name, layer.may_rename)
+        if layer.from_user:
+            # A user's ??? asks for a value, and a default of the trainer's is no answer.
+            lay_over(users_alone, layer.values, layer.name, layer.may_rename)
+            unset = {path for path, value in leaves(users_alone) if value == "???"}
+            for path in unset & {path for path, _ in leaves(layer.values)}:
+                if not any("." in part or part.isdecimal() for part in path):
+                    assign(values, ".".join(path), "???")
         if not has_primary:
             continue
         if layer.values.get("callbacks", {}) is None:

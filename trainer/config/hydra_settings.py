@@ -9,6 +9,7 @@ import hydra
 
 from trainer.config.layers import lay_over
 from trainer.config.overrides import Override, escape
+from trainer.config.references import texts_behind
 from trainer.config.roles import Role
 from trainer.config.schema import has_role, with_texts
 from trainer.errors import ConfigError
@@ -63,6 +64,15 @@ def refuse_in_single_run(settings: Mapping[str, Any], source: str, is_shared: bo
 
 def _agrees(key: str, value: Any) -> bool:
     return _AGREEING.get(key) == ("null" if value is None else str(value).lower())
+
+
+def refuse_timed_folder(values: Mapping[str, Any], key: str) -> None:
+    """For resume=auto, which would start anew each time in the default folder that `key` gives."""
+    if re.search(r"\$\{\s*now\s*:", texts_behind(values, tuple(key.split(".")))):
+        raise ConfigError(
+            "resume=auto would never find the run, since its folder is named after the time. "
+            "Add run_dir=FOLDER, or give the run as resume=RUN."
+        )
 
 
 def with_run_dir(words: Sequence[str], is_sweep: bool) -> list[str]:

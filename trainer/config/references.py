@@ -48,6 +48,12 @@ def reachable(values: Mapping[str, Any], start: Iterable[KeyPath]) -> set[KeyPat
     return found
 
 
+def texts_behind(values: Mapping[str, Any], path: KeyPath) -> str:
+    """All that is written for a key and for those that it needs, to be searched for a resolver."""
+    needs = reachable(values, [path])
+    return str([text for at, text in leaves(values) if any(overlap(at, each) for each in needs)])
+
+
 def overlap(one: KeyPath, other: KeyPath) -> bool:
     """Whether they are the same key, or one holds the other."""
     return one[: len(other)] == other[: len(one)]

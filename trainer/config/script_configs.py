@@ -10,11 +10,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.context import ConfigContext
-from trainer.config.hydra_settings import RUN_DIR, as_references
+from trainer.config.hydra_settings import RUN_DIR, as_references, refuse_timed_folder
 from trainer.config.interpolation import own_keys, resolve_node
 from trainer.config.mappings import words_of
 from trainer.config.overrides import TypedWord, escape
-from trainer.config.references import KeyPath, leaves, overlap, reachable
+from trainer.config.references import KeyPath, reachable, texts_behind
 from trainer.config.schema import OUTPUT_DIR, with_texts, without_folder
 
 
@@ -28,6 +28,9 @@ def read_call(
         if folder and settings.get("run_dir") in (None, escape(folder)):
             # The run takes the job's folder, unless it is resumed in its own.
             facts[RUN_DIR] = folder
+            # A launcher may run a sweep's job again, and then gives it the same folder.
+            if settings.get("resume") == "auto" and facts.get("hydra.mode") != "MULTIRUN":
+                refuse_timed_folder(_as_written(given), RUN_DIR)
             place = {key: settings.pop(key, None) for key in ("run_dir", "resume")}
             settings = without_folder(settings, folder) | {"resume": place["resume"]}
         return words_of(settings), context.with_facts(facts)
@@ -64,13 +67,20 @@ def _facts_of_job() -> dict[str, Any]:
     return {f"hydra.{key}": value for key, value in facts.items() if value is not None}
 
 
+def _as_written(config: DictConfig) -> dict[str, Any]:
+    """With the `hydra` node, which Hydra takes out of a job's config."""
+    written: Any = OmegaConf.to_container(config, enum_to_str=True)
+    if HydraConfig.initialized():
+        written["hydra"] = OmegaConf.to_container(HydraConfig.get())
+    return dict(as_references(written))
+
+
 def _settings_in(config: DictConfig) -> dict[str, Any]:
     """Each value as the script sees it. What only the trainer can resolve stays as written."""
-    written: Any = as_references(OmegaConf.to_container(config, enum_to_str=True))
+    written = _as_written(config)
+    own = own_keys(written)
     written.pop("hydra", None)
     settings = _as_seen(config, written, (), written)
-    node: Any = HydraConfig.get() if HydraConfig.initialized() else OmegaConf.create()
-    own = own_keys(written | {"hydra": OmegaConf.to_container(node)})
     needed = {key: value for key, value in settings.items() if key not in own}
     while more := (own_keys(needed) & settings.keys()) - needed.keys():
         needed |= {key: settings[key] for key in more}
@@ -85,9 +95,8 @@ def _as_seen(node: Any, written: Any, path: KeyPath, root: dict[str, Any]) -> An
             seen[key] = _as_seen(node[key], value, place, root)
         elif OmegaConf.is_interpolation(node, key):
             needs = reachable(root, [place])
-            texts = [v for at, v in leaves(root) if any(overlap(at, each) for each in needs)]
             # The trainer picks the task's default, and knows where a variable is a number.
-            is_ours = re.search("per_task:|oc.env:", str(texts))
+            is_ours = re.search("per_task:|oc.env:", texts_behind(root, place))
             if is_ours and all(each[0] in (*root, "hydra") for each in needs):
                 continue
             with suppress(OmegaConfBaseException):
