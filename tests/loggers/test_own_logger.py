@@ -15,7 +15,10 @@ import trainer
 from tests import toys
 from tests.loggers.own_loggers import calls
 from trainer.loggers import upload
+from trainer.loggers.trackers import Trackers
 from trainer.runs import tracking
+from trainer.runs.folder import RunFolder
+from trainer.runs.request import RunRequest
 
 WORDS = [*toys.QUICK, "train.steps=6", "log.every=1", "eval.every=3"]
 MODULE = "tests.loggers.own_loggers"
@@ -169,3 +172,14 @@ def test_a_mistake_is_refused_before_anything_is_written(word, message):
     with pytest.raises(trainer.TrainerError, match=message):
         toys.train(RUN, *WORDS, word)
     assert not RUN.exists()
+
+
+def test_a_moved_run_keeps_its_logger_and_sends_it_no_secret():
+    words = [to("Diary, file: '${hydra:runtime.output_dir}/a'"), f"notes=hf_{'aB' * 9}"]
+    jobs = []
+    for place in ("here", "there"):
+        request = RunRequest.read([*words, f"run_dir={place}"])
+        (recipe,) = Trackers.read(request.config).loggers
+        with RunFolder(Path(place)).locked() as folder:
+            jobs.append(tracking.Tracking(request, [recipe], folder)._job(recipe, 0, False))
+    assert jobs[0].recipe.name == jobs[1].recipe.name and jobs[0].config["notes"] == "***"

@@ -14,6 +14,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainer.config.schema import flatten
+from trainer.config.yaml_files import as_yaml
 from trainer.loggers.base import Record, Sink, Start
 from trainer.loggers.history import HISTORY, TEXTS, read_history
 from trainer.utils.files import writing_to
@@ -35,7 +36,7 @@ class TensorBoard(Sink):
         for old in earlier:
             old.unlink()
         self._write(Event(summary=_hyperparameters(start.config)))
-        config = (start.folder / "config.yaml").read_text(encoding="utf-8")
+        config = as_yaml(start.config).encode(errors="backslashreplace").decode()
         self._write(Event(summary=text_pb("config", textwrap.indent(config, "    "))))
         for record in read_history(start.folder / HISTORY):
             self.record(record)

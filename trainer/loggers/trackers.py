@@ -45,7 +45,8 @@ class Trackers:
         sinks, loggers = {}, {}  # A tracker that is named twice counts once.
         for index, entry in enumerate(config.log.to):
             if not isinstance(entry, str):
-                recipe = _users_logger(entry, f"log.to.{index}")
+                # Unlike the entry, its saved form stays the same when the run's folder moves.
+                recipe = _users_logger(entry, f"log.to.{index}", config.saved()["log"]["to"][index])
                 loggers[recipe.name] = recipe
             elif issubclass(shipped := import_object(TRACKERS[entry]), ServiceLogger):
                 shipped.check(config)
@@ -55,7 +56,7 @@ class Trackers:
         return cls(list(sinks.values()), list(loggers.values()))
 
 
-def _users_logger(node: Mapping[str, Any], key: str) -> LoggerRecipe:
+def _users_logger(node: Mapping[str, Any], key: str, saved: Mapping[str, Any]) -> LoggerRecipe:
     path = str(node["_target_"])
     kind = import_object(path)
     if not (inspect.isclass(kind) and issubclass(kind, Logger)):
@@ -73,7 +74,7 @@ def _users_logger(node: Mapping[str, Any], key: str) -> LoggerRecipe:
         ) from None
     # Other arguments may mean another destination, which needs the whole history.
     name = re.sub(r"\W", "_", kind.__name__, flags=re.ASCII)[:40]
-    return LoggerRecipe(f"{name}-{digest(dict(node))[:8]}", kind.__name__, pickled=pickled)
+    return LoggerRecipe(f"{name}-{digest(dict(saved))[:8]}", kind.__name__, pickled=pickled)
 
 
 def _check_methods(kind: type[Logger]) -> None:

@@ -12,6 +12,7 @@ from trainer.loggers.service import as_text
 from trainer.loggers.trackers import LoggerRecipe
 from trainer.loggers.upload import Upload
 from trainer.loggers.uploader import UploadJob
+from trainer.runs.environment.secrets import for_trackers
 from trainer.runs.folder import RunFolder, Summary
 from trainer.runs.request import RunRequest
 from trainer.training.stopping import StopRequests
@@ -81,7 +82,7 @@ class Tracking:
         return UploadJob(
             recipe=recipe,
             ownership=replace(self._folder.ownership, path=path),
-            config=self._request.config.saved(),
+            config=for_trackers(self._request.config.saved()),
             sweep=sweep if self._request.in_sweep else None,
             step=step,
             ends=ends_in(path),

@@ -8,7 +8,7 @@ from trainer.errors import ConfigError
 URL = re.compile(r"[A-Za-z][\w+.-]+://")  # One letter would be a drive on Windows.
 # For these, what stands before the @ is the name of a container or a user.
 _NAME_BEFORE_HOST = ("abfs", "abfss", "az", "sftp", "ssh")
-_SHORTEST_SECRET = 8  # A shorter value, such as 1 or true, is a switch.
+SHORTEST_SECRET = 8  # A shorter value, such as 1 or true, is a switch.
 
 
 def is_url(text: object) -> bool:
@@ -33,7 +33,12 @@ def without_credentials(message: str) -> str:
     """For what a storage's client says, which may quote a signed request or a key."""
     for name, value in os.environ.items():
         is_secret = re.search("KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING", name.upper())
-        if is_secret and len(value) >= _SHORTEST_SECRET:
+        if is_secret and len(value) >= SHORTEST_SECRET:
             message = message.replace(value, "***")
-    message = re.sub(r"(?<=://)[^\s/]*@", "***@", message)
-    return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", message)
+    return without_url_credentials(message)
+
+
+def without_url_credentials(text: str) -> str:
+    """Hides what stands before each URL's host, and drops its query."""
+    text = re.sub(r"(?<=://)[^\s/]*@", "***@", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", text)
