@@ -83,7 +83,7 @@ def test_a_job_is_its_single_command_and_the_sweep_ends_with_the_ranking(capsys)
         (["seed=range(50)", "task.rows=range(1,51)"], "2,500 jobs"),
         (["seed=range(a)"], "Cannot read seed=range(a)"),
         (["optim.lr=interval(0.1,1)"], "needs a sweeper"),
-        (["hydra.sweep.subdir=x"], "named after its values"),
+        (["hydra.sweep.subdir=x/y"], "not the name of one folder"),
         (["hydra.job.chdir=true"], "working directory"),
         (["hydra.mode=RUN"], "contradicts -m"),
         (["hydra/launcher=ray"], "pip install hydra-ray-launcher"),
@@ -95,6 +95,14 @@ def test_a_bad_sweep_is_refused_before_any_job(words, message, capsys, in_tmp):
     assert sweep(*words) == 2
     assert message in capsys.readouterr().err
     assert not list(in_tmp.iterdir())
+
+
+def test_numbered_folders_never_mix_two_jobs():
+    words = ["hydra.sweep.subdir=${hydra.job.num}", "resume=auto", "+name=a", "notes=${name}"]
+    words += ["+hydra.job.env_set.NAME=${name}"]  # Hydra's settings may refer to the user's keys.
+    assert sweep(*words, "train.steps=1,2") == 0
+    assert sweep(*words, "train.steps=3,1") == 0
+    assert {name: job["step"] for name, job in jobs().items()} == {"0": 1, "0_v2": 3, "1": 2}
 
 
 def test_failed_jobs_end_nothing_and_get_the_worst_score(capsys):

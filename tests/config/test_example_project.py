@@ -97,10 +97,11 @@ def test_its_sweep_goes_to_its_folder_and_the_printed_command_completes_it(capsy
     again = shlex.split(capsys.readouterr().err.partition("To continue:\n")[2].splitlines()[0])
     assert execute(again[again.index("--config-path") - 1 :]) == 0
     sweep = only("logs/digits/sweeps/*")
-    for number, name in enumerate(["model=small", "model=big"]):
-        assert read_values(sweep / name / "config.yaml")["seed"] == number
-        assert (sweep / name / "scores/step-5.json").is_file()
-    assert execute(["export", str(sweep / "model=big"), "exported"]) == 0
+    for number, width in enumerate([32, 128]):
+        saved = read_values(sweep / f"{number}/config.yaml")
+        assert (saved["seed"], saved["task"]["model"]["first"]) == (number, width)
+        assert (sweep / f"{number}/scores/step-5.json").is_file()
+    assert execute(["export", str(sweep / "1"), "exported"]) == 0
 
 
 def test_its_debug_option_has_no_callbacks_and_a_folder_of_its_own():

@@ -26,7 +26,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from trainer.config.context import ConfigContext, ContextOrDirs
 from trainer.config.hydra_settings import as_references
 from trainer.config.overrides import Override, escape
-from trainer.config.schema import GROUPS, NAMED_GROUPS
+from trainer.config.schema import GROUPS, NAMED_GROUPS, is_setting
 from trainer.config.user_folders import PACKAGED, UserFolders
 from trainer.config.yaml_files import read_yaml
 from trainer.errors import ConfigError, did_you_mean
@@ -300,8 +300,8 @@ class UserFiles(FileConfigSource):
         return ConfigResult(self.provider, self.full_path(), config, header)
 
 
-# From the words that a sweeper chose, the name of that job's folder and its config.
-Describe = Callable[[list[str]], tuple[str, Mapping[str, Any]]]
+# From the words that a sweeper chose, the name of that job's folder, if known, and its config.
+Describe = Callable[[list[str]], tuple[str | None, Mapping[str, Any]]]
 
 
 class SweepConfigLoader(ConfigLoaderImpl):
@@ -322,7 +322,8 @@ class SweepConfigLoader(ConfigLoaderImpl):
         name, values = self._describe(sweep_overrides)
         config = with_values(master_config, values)
         config.hydra.overrides.task = sweep_overrides
-        config.hydra.sweep.subdir = name
+        if name:
+            config.hydra.sweep.subdir = escape(name)
         return config
 
 
@@ -330,13 +331,15 @@ def hydra_for(files: ConfigFiles, config: DictConfig, describe: Describe | None 
     return Hydra("trainer", SweepConfigLoader(files, config, describe))
 
 
-def with_values(config: DictConfig, values: Mapping[str, Any]) -> DictConfig:
-    """A copy of Hydra's config, with one job's settings beside its `hydra` node."""
+def with_values(
+    config: DictConfig, settings: Mapping[str, Any], own: Mapping[str, Any] | None = None
+) -> DictConfig:
+    """A copy of Hydra's config, with one job's settings and `own` keys beside its `hydra` node."""
     config = copy.deepcopy(config)
     with open_dict(config):
-        for key in [key for key in config if key != "hydra"]:
+        for key in [key for key in config if is_setting(key) or key in (own or ())]:
             del config[key]
-        config.update(escape(dict(values)))
+        config.update({**escape(dict(settings)), **(own or {})})
     return config
 
 

@@ -14,13 +14,12 @@ from trainer.config.roles import Role
 from trainer.config.schema import has_role, with_texts
 from trainer.errors import ConfigError
 
-RUN_DIR, SWEEP_DIR = "hydra.run.dir", "hydra.sweep.dir"
+RUN_DIR, SWEEP_DIR, SUBDIR = "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"
 # These take effect through ${hydra:job.name} and ${hydra:job.override_dirname}.
 NAMING = ("hydra.job.name", "hydra.job.config.")
 
 # Hydra's settings for what the trainer does itself.
 _REPLACED = {
-    "sweep.subdir": "Each job's folder is named after its values.",
     "searchpath": "Use --config-dir FOLDER, or set it in a primary config.",
     "job.chdir": "Jobs run in the working directory.",
     "output_subdir": "Each job's folder has its config.yaml.",

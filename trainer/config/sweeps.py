@@ -1,7 +1,9 @@
 """Divides a sweep's words: Hydra's own settings, the values to sweep over, and the rest."""
 
 import itertools
+import logging
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,23 +16,29 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.axes import MOST_JOBS, Axis, readable_by_hydra
 from trainer.config.command import Command
+from trainer.config.compose import Draft, draft
 from trainer.config.context import ConfigContext, ContextOrDirs
 from trainer.config.hydra_adapter import ConfigFiles
 from trainer.config.hydra_settings import (
     NAMING,
     RUN_DIR,
+    SUBDIR,
     SWEEP_DIR,
+    as_references,
     is_hydra_key,
     refuse_replaced,
     replacement,
     with_run_dir,
 )
-from trainer.config.interpolation import register_resolvers
+from trainer.config.interpolation import register_resolvers, resolve_keys
 from trainer.config.overrides import Override
+from trainer.config.references import references
 from trainer.config.roles import TaskDeclaration
-from trainer.config.schema import flatten
+from trainer.config.schema import flatten, is_setting
 from trainer.errors import ConfigError
+from trainer.utils.console import logging_from
 
+LONGEST_SUBDIR = 240  # bytes
 Point = dict[str, str]  # One job's value for each swept key, as Hydra writes it.
 
 
@@ -42,6 +50,7 @@ class SweepWords:
     axes: dict[str, Axis]
     composing: list[str]  # The words that Hydra composes its own config from.
     hydra: DictConfig  # That config. Its `hydra` node holds the launcher and the sweeper.
+    has_subdir: bool  # The user has a name for each job's folder.
 
     @classmethod
     def read(cls, given: Sequence[str], context: ContextOrDirs = ()) -> "SweepWords":
@@ -50,12 +59,12 @@ class SweepWords:
         fixed = [word for word in words if not Axis.read(Override.parse(word), loader)]
         command = Command.read(fixed, context)
         files, in_files = command.files, command.hydra_settings()
-        refuse_replaced(in_files | {each.key: each.text for each in for_hydra})
+        refuse_replaced(of_hydra := in_files | {each.key: each.text for each in for_hydra})
         composing = [*command.choose(skip_missing=True).words, *map(readable_by_hydra, for_hydra)]
         config = _compose(files, composing)
 
         words, axes = _last_wins([*_take_params(config), *words], files)
-        sweep = cls(context, files, words, axes, composing, config)
+        sweep = cls(context, files, words, axes, composing, config, SUBDIR in of_hydra)
         if "experiment" in axes:
             sweep._refuse_settings_by_experiment(in_files)
         return sweep
@@ -86,6 +95,32 @@ class SweepWords:
             for key, axis in self.axes.items():
                 number = number * len(axis.values) + list(axis.values).index(point[key])
         return self.context.with_facts({"hydra.job.num": number or 0, "hydra.job.id": number or 0})
+
+    def subdir_at(self, point: Point, number: int | None = None) -> str:
+        """What hydra.sweep.subdir gives for one job."""
+        node: Any = OmegaConf.to_container(self.hydra.hydra.sweep)
+        found = self._draft_at(point, number)
+        found.values["hydra"]["sweep"]["subdir"] = as_references(node["subdir"])
+        name = str(resolve_keys(found.values, [SUBDIR], found.task)[SUBDIR])
+        if not re.fullmatch(r"[^./\\][^/\\]*", name) or len(name.encode()) > LONGEST_SUBDIR:
+            raise ConfigError(
+                f"{SUBDIR} gives {name!r}, which is not the name of one folder. Use "
+                "${hydra.job.num}, or remove it to name each folder after its job's values."
+            )
+        return name
+
+    def own_values_at(self, point: Point) -> dict[str, Any]:
+        """The user's own keys, unresolved, if Hydra's settings refer to any."""
+        wanted = {path[0] for path in references(OmegaConf.to_container(self.hydra.hydra))}
+        if all(is_setting(key) or key == "hydra" for key in wanted):
+            return {}
+        values = self._draft_at(point, None).values
+        return {key: v for key, v in values.items() if not is_setting(key) and key != "hydra"}
+
+    def _draft_at(self, point: Point, number: int | None) -> Draft:
+        command = Command.read(self.words_at(point), self.context_at(point, number))
+        with logging_from(logging.ERROR):  # Any message comes when the job runs.
+            return draft(command, skip_missing=True)
 
     def points(self) -> Iterator[Point]:
         """Every job of a grid. For a sweeper plugin, enough jobs to try each value once."""

@@ -36,7 +36,7 @@ class RunRequest:
     words: tuple[str, ...] = ()
     # It is read here, since the processes of `parallel.nproc` have a command line of their own.
     command: tuple[str, ...] = field(default_factory=lambda: tuple(sys.argv), kw_only=True)
-    in_hydra_folder: bool = False  # The folder is that of the calling script's own Hydra job.
+    in_hydra_folder: bool = False  # The folder is also that of a Hydra job, which may log there.
     # Only a launch looks at the mirror, and sets these.
     fetch_from: str | None = None  # This may have a newer checkpoint than the run's folder.
     run_id: str | None = None  # The mirror knows the run by this, though it has no checkpoint.

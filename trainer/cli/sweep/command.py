@@ -105,7 +105,7 @@ def _run(
     owned.check_owned()
     mailbox = Path(tempfile.mkdtemp(prefix=".sweep-", dir=folder)).absolute()
     runner = JobRunner(jobs, count, mailbox, owned)
-    stopped_by, failure = _hand_to_hydra(runner, _hydra_config(words, configs[0][1], folder, count))
+    stopped_by, failure = _hand_to_hydra(runner, _hydra_config(words, *configs[0], folder, count))
     owned.check_owned()
 
     results = sorted(runner.results(), key=lambda each: each.name)
@@ -160,9 +160,9 @@ def _hand_to_hydra(runner: "JobRunner", config: DictConfig) -> tuple[int, Except
 
 
 def _hydra_config(
-    words: SweepWords, first: dict[str, Any], folder: Path, count: int | None
+    words: SweepWords, point: Point, first: dict[str, Any], folder: Path, count: int | None
 ) -> DictConfig:
-    config = with_values(words.hydra, first)
+    config = with_values(words.hydra, first, words.own_values_at(point))
     hydra = config.hydra
     hydra.mode, hydra.sweep.dir = RunMode.MULTIRUN, escape(str(folder.absolute()))
     hydra.overrides.task = [axis.for_hydra for axis in words.axes.values()]

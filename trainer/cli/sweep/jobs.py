@@ -28,6 +28,7 @@ from trainer.utils.files import writing_to
 
 LONGEST_VALUE, LONGEST_NAME = 40, 100
 ORIGINS = ".origins"  # This subfolder notes the run that each job forked from.
+VALUES = ".values"  # This one notes a job's swept values, if its folder is not named after them.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Job:
     origin: str | None  # This is the run that the job forks from.
     config: dict[str, Any]  # It is the config of the job's first start.
     path: Path
+    values: str  # They are written as by `folder_name`.
+    subdir: str | None  # It is what hydra.sweep.subdir calls the job's folder.
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -51,16 +54,19 @@ class Job:
             words.append(f"resume={escape(str(self.path.absolute()))}")
         if mirror := self.config.get("checkpoint", {}).get("mirror"):
             words.append(f"checkpoint.mirror={escape(mirror)}/{self.path.name}")
-        return RunRequest.read(words, self.context, in_sweep=True)
+        return replace(RunRequest.read(words, self.context, in_sweep=True), in_hydra_folder=True)
 
-    def note_origin(self) -> None:
-        note = _origin_note(self.path)
+    def write_notes(self) -> None:
+        """By these, a later launch of the sweep tells which job the folder holds."""
+        notes = {ORIGINS: self.origin, VALUES: self.subdir and self.values}
         with writing_to(self.path.parent):
-            if self.origin:
-                note.parent.mkdir(exist_ok=True)
-                note.write_bytes(os.fsencode(self.origin))
-            else:
-                note.unlink(missing_ok=True)
+            for kind, text in notes.items():
+                note = self.path.parent / kind / self.path.name
+                if text:
+                    note.parent.mkdir(exist_ok=True)
+                    note.write_bytes(os.fsencode(text))
+                else:
+                    note.unlink(missing_ok=True)
 
 
 class JobFolders:
@@ -84,10 +90,11 @@ class JobFolders:
             for point, job in jobs:
                 identity = job.identity
                 same = [name for name, old in self._earlier.items() if old == identity]
-                names = [name for name in same if not fits_only or name == folder_name(point)]
+                fitting = job.subdir or job.values
+                names = [name for name in same if not fits_only or name == fitting]
                 self._place(point, job, names)
         for point, job in jobs:
-            self._place(point, job, [self._free_name(point, job.identity)])
+            self._place(point, job, [self._free_name(point, job)])
 
     def chosen(self, overrides: Sequence[str], number: int | None = None) -> Job:
         """The job for the words that a sweeper chose."""
@@ -101,17 +108,19 @@ class JobFolders:
         except TrainerError:  # A plugin drew values that do not go together, as the job will say.
             config = {}
         job = self._unplaced(point, config, number)
-        return replace(job, path=self.folder / self._free_name(point, job.identity))
+        return replace(job, path=self.folder / self._free_name(point, job))
 
-    def describe(self, overrides: list[str]) -> tuple[str, Mapping[str, Any]]:
+    def describe(self, overrides: list[str]) -> tuple[str | None, Mapping[str, Any]]:
         job = self.chosen(overrides)
-        return job.path.name, job.config
+        needs_number = job.subdir and not self.words.is_grid  # The launcher has yet to give it.
+        return None if needs_number else job.path.name, job.config
 
     def _unplaced(self, point: Point, config: dict[str, Any], number: int | None = None) -> Job:
         words, context = self.words.words_at(point), self.words.context_at(point, number)
         resume = _resume_of(words, context)
         origin = None if resume in (None, "auto") else os.path.normpath(str(resume))
-        return Job(words, context, origin, config, self.folder)
+        subdir = self.words.subdir_at(point, number) if self.words.has_subdir and config else None
+        return Job(words, context, origin, config, self.folder, folder_name(point), subdir)
 
     def _place(self, point: Point, job: Job, names: list[str]) -> None:
         """Gives the job the first of `names` that is free, unless it has a folder already."""
@@ -120,12 +129,16 @@ class JobFolders:
             self._known[key] = replace(job, path=self.folder / name)
             self._taken.add(name.casefold())  # Some file systems do not tell the cases apart.
 
-    def _free_name(self, point: Point, new: dict[str, Any]) -> str:
-        base = folder_name(point)
+    def _free_name(self, point: Point, job: Job) -> str:
+        base, new = job.subdir or job.values, job.identity
         for name in (base if n == 1 else f"{base}_v{n}" for n in itertools.count(1)):
             old = self._earlier.get(name, new)
             others = [k for k in old | new if old.get(k) != new.get(k)]
             others = [key for key in others if not has_role(key, Role.EXECUTION | Role.SAME_JOB)]
+            # A number does not tell the job with train.steps=10 from that with train.steps=20.
+            is_earlier = job.subdir and name in self._earlier
+            if is_earlier and _noted(VALUES, self.folder / name) != job.values:
+                others.append("swept value")
             if not others and name.casefold() not in self._taken:
                 break
             if others and frozenset(point.items()) not in self._known:
@@ -185,14 +198,13 @@ def folder_name(point: Point) -> str:
     return name
 
 
-def _origin_note(job: Path) -> Path:
-    return job.parent / ORIGINS / job.name
+def _noted(kind: str, job: Path) -> str | None:
+    note = job.parent / kind / job.name
+    return os.fsdecode(note.read_bytes()) if note.is_file() else None
 
 
 def _identity_in(job: Path) -> dict[str, Any]:
-    note = _origin_note(job)
-    origin = os.fsdecode(note.read_bytes()) if note.is_file() else None
-    return _identity(config_in(RunFolder(job)) or {}, origin)
+    return _identity(config_in(RunFolder(job)) or {}, _noted(ORIGINS, job))
 
 
 def _identity(config: Mapping[str, Any], origin: str | None) -> dict[str, Any]:

@@ -93,12 +93,12 @@ class JobRunner:
         name = job.path.name
         with messages() as shown:
             shown.forget()
-            log.info("\n%s: %s", title, name)
+            log.info("\n%s: %s", title, f"{job.values} in {name}" if job.subdir else name)
             try:
                 # Another node may see other inodes, but it does see the mailbox.
                 if _this_process() == self._parent or not self.mailbox.is_dir():
                     self.folder.check_owned()
-                job.note_origin()
+                job.write_notes()
                 stopped_by = launch(job.request(), time.time()).signal
                 result = JobResult(name, 128 + stopped_by if stopped_by else 0)
             except (TrainerError, TrainingFailed) as error:
