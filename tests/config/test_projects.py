@@ -134,6 +134,39 @@ def test_a_mistake_is_named_with_its_fix(line, complaint, capsys):
     assert complaint in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "ending"),
+    [
+        ("hydra/a", "defaults:\n- override job_logging: stdout", "conf/hydra/a.yaml:2."),
+        ("hydra/a", "job:\n  name: a\n  chdir: true", "conf/hydra/a.yaml:3."),
+        ("extras/a", "print_config: true", "See conf/config.yaml:3."),
+        ("extras/a", "# @package _global_\ntest: true", "See conf/extras/a.yaml:2."),
+        ("extras/a", "# @package _global_\ntrain: true", "See conf/extras/a.yaml:2."),
+        ("extras/a", "# @package _global_\n\nseed: null", "See conf/extras/a.yaml:3."),
+    ],
+)
+def test_a_refusal_names_the_line_of_a_projects_file(name, text, ending):
+    write({"config": "defaults:\n- hydra: a.yaml\n- optional extras: a", "hydra/a": "job: {}"})
+    write({name: text})
+    with pytest.raises(TrainerError) as refusal:
+        RunRequest.read([], PRIMARY)
+    assert str(refusal.value).endswith(ending)
+
+
+def test_a_value_of_a_project_that_nothing_refers_to_is_noticed():
+    own = "data: {size: 4, workers: 2, path: '${data.size}/a', unset: null}"
+    write({"config": own + "\ntrain: {batch_size: '${data.size}'}"})
+    assert Command.read(["train.batch_size=1"], PRIMARY).unused_keys() == ["data.workers"]
+    assert Command.read(["train.workers=${data.workers}"], PRIMARY).unused_keys() == []
+
+
+def test_tags_that_a_logger_is_given_stay_the_runs():
+    logger = "logger: {_target_: a.B, tags: '${tags}'}\nlog: {to: ['${logger}']}"
+    write({"config": f"tags: [a]\n{logger}"})
+    assert compose([], PRIMARY).tags == ["a"]
+    assert compose(["task.labels=${tags}"], PRIMARY).tags == []
+
+
 def test_sweeps_completion_and_info_know_the_primary_config(capsys):
     write(MODELS | {"config": f"defaults: [model: '???', optim: sgd]\n{USES_MODEL}"})
     words = ["-cp", "conf", "-m", "model=big,small", "task.heads=1,2", "seed=${hydra:job.num}"]

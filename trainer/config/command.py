@@ -9,7 +9,8 @@ from trainer.config.hydra_adapter import PLUGIN_GROUPS, Chosen, ConfigFiles, Lay
 from trainer.config.hydra_settings import is_hydra_key, refuse_in_single_run, with_run_dir
 from trainer.config.layers import carried_over
 from trainer.config.overrides import Override
-from trainer.config.schema import GROUPS, NAMED_GROUPS, flatten
+from trainer.config.references import overlap, references
+from trainer.config.schema import GROUPS, NAMED_GROUPS, flatten, is_setting
 from trainer.errors import ConfigError
 from trainer.utils.console import log
 
@@ -90,6 +91,24 @@ class Command:
         keys = {key for each in self.overrides for key in each.keys_set()}
         layers = self.choose(skip_missing=True).layers if self.context.has_files else []
         return keys | {key for layer in layers if layer.from_user for key in flatten(layer.values)}
+
+    def unused_keys(self) -> list[str]:
+        """The values in a project's own sections that none of its files or words refers to.
+
+        One that is built from others, as a path may be, is not a choice that gets lost.
+        """
+        layers = self.choose(skip_missing=True).layers if self.files.primary else []
+        used = references([each.text for each in self.settings])
+        used = used.union(*(references(layer.values) for layer in layers))
+        own = [
+            key
+            for layer in layers
+            for key, value in flatten(layer.values).items()
+            if value is not None and "${" not in str(value)
+            if not is_setting(key.partition(".")[0]) and not is_hydra_key(key)
+        ]
+        paths = {key: tuple(key.split(".")) for key in own}
+        return [key for key in paths if not any(overlap(paths[key], each) for each in used)]
 
     def empty_files(self) -> list[str]:
         """The primary config and experiments, if they set nothing and bring in no other file."""

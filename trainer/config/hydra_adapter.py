@@ -43,7 +43,12 @@ class Layer:
     name: str
     groups: tuple[str, ...]  # The groups whose options brought the file in, the outermost first.
     values: dict[str, Any]
-    from_user: bool
+    package: tuple[str, ...]  # The keys that the file's own stand under.
+    file: Path | None  # A packaged file has none.
+
+    @property
+    def from_user(self) -> bool:
+        return self.file is not None
 
     @property
     def group(self) -> str:
@@ -153,15 +158,18 @@ class ConfigFiles:
         for each in found:
             loaded: Any = self.repository.load_config(str(each.config_path))
             values = as_references(OmegaConf.to_container(loaded.config))
-            for key in reversed(each.package.split(".") if each.package else []):
+            package = tuple(each.package.split(".")) if each.package else ()
+            for key in reversed(package):
                 values = {key: values}
             chain = [each.config_path]
             while (parent := parents.get(chain[0])) and parent not in (*chain, self.name):
                 chain.insert(0, parent)
             paths = [str(path) for path in chain if path != self.name]
             groups = tuple(path.partition("/")[0] for path in paths if "/" in path)
+            name = f"{str(each.config_path).removesuffix('.yaml')}.yaml"
+            file = Path(loaded.path.removeprefix(f"{USER}://"), name)
             layers.append(
-                Layer(f"{each.config_path}.yaml", groups, values, loaded.provider == USER)
+                Layer(name, groups, values, package, file if loaded.provider == USER else None)
             )
         return Chosen(layers, given.known_choices | of_hydra, words)
 

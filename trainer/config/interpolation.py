@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainer.config.environment_values import read_numbers
-from trainer.config.references import reachable, references
+from trainer.config.references import leaves, overlap, reachable, references
 from trainer.config.roles import OlderRuns, Role, TaskDeclaration
 from trainer.config.schema import (
     GROUPS,
@@ -102,9 +102,10 @@ def own_keys(values: Mapping[str, Any]) -> set[str]:
 
     Such a key stays the user's if the trainer has since got a setting of that name.
     """
-    # Neither notes that quote ${tags}, nor a folder that is named after them, takes the tags away.
-    others = {key: v for key, v in values.items() if key not in ("notes", "hydra")}
-    referred = {path[0] for path in references(others)}
+    # Notes, a folder's name and a logger's arguments may quote ${tags} without taking them away.
+    quoting = {("notes",), ("hydra",), *reachable(values, [("log", "to")])}
+    others = [(at, v) for at, v in leaves(values) if not any(overlap(at, q) for q in quoting)]
+    referred = {path[0] for at, value in others for path in references(value, at)}
     if "notes" in referred:
         referred |= {path[0] for path in references(values.get("notes"), ("notes",))}
     anywhere = {path[0] for path in references(values)}

@@ -32,6 +32,7 @@ from trainer.config.hydra_settings import (
 )
 from trainer.config.interpolation import register_resolvers, resolve_keys
 from trainer.config.overrides import Override
+from trainer.config.places import naming_lines
 from trainer.config.references import references
 from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import flatten, is_setting
@@ -59,7 +60,9 @@ class SweepWords:
         fixed = [word for word in words if not Axis.read(Override.parse(word), loader)]
         command = Command.read(fixed, context)
         files, in_files = command.files, command.hydra_settings()
-        refuse_replaced(of_hydra := in_files | {each.key: each.text for each in for_hydra})
+        refuse_replaced(in_words := {each.key: each.text for each in for_hydra})
+        with naming_lines(command):
+            refuse_replaced(of_hydra := in_files | in_words)
         composing = [*command.choose(skip_missing=True).words, *map(readable_by_hydra, for_hydra)]
         config = _compose(files, composing)
 

@@ -1,8 +1,9 @@
-"""Warns of an empty experiment, and of a setting that another one leaves without effect."""
+"""Warns of an empty file, of an unused key, and of a setting that another one leaves without effect."""
 
 from collections.abc import Iterator
 
 from trainer.config.command import Command
+from trainer.runs.environment.changes import in_brief
 from trainer.runs.recipes import Recipes
 from trainer.runs.request import RunRequest
 from trainer.training.state import Training
@@ -17,6 +18,8 @@ def warn_of_idle_settings(request: RunRequest, recipes: Recipes, training: Train
     command = Command.read(request.words, request.context)
     for name in command.empty_files():
         log.warning("%s is empty, so it has no effect. Check that it was saved.", name)
+    if unused := command.unused_keys():
+        log.warning("No setting refers to these, so they have no effect: %s.", in_brief(unused))
     idle = [*_of_optimizer(recipes, training), *_of_scheduler(recipes, training)]
     given = command.keys_set_by_user() if idle else set()
     for key, reason in idle:

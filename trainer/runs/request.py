@@ -13,6 +13,7 @@ from trainer.config.compose import config_of, run_keys
 from trainer.config.context import ConfigContext, ContextOrDirs
 from trainer.config.hydra_settings import RUN_DIR, refuse_in_single_run
 from trainer.config.overrides import escape
+from trainer.config.places import naming_lines
 from trainer.config.roles import TaskDeclaration
 from trainer.config.schema import NAMED_GROUPS, Config
 from trainer.config.yaml_files import read_values
@@ -49,7 +50,13 @@ class RunRequest:
         in_sweep: bool = False,
         task: TaskDeclaration | None = None,
     ) -> "RunRequest":
-        command = Command.read(words, context)
+        with naming_lines(command := Command.read(words, context)):
+            return cls._of(command, words, in_sweep, task)
+
+    @classmethod
+    def _of(
+        cls, command: Command, words: Sequence[str], in_sweep: bool, task: TaskDeclaration | None
+    ) -> "RunRequest":
         keys = run_keys(command, is_sweep=in_sweep)
         if not in_sweep:
             is_shared = bool(command.files.primary)
