@@ -15,6 +15,7 @@ from tests import toys
 from tests.loggers.wandb_server import serving
 from trainer.cli import execute
 from trainer.loggers import upload
+from trainer.loggers.wandb_login import lacks_key
 
 WORDS = [*toys.QUICK, "log.to=[wandb]", "train.steps=6", "log.every=1", "eval.every=3"]
 WORDS += ["checkpoint.every=1", "checkpoint.keep=9"]
@@ -148,3 +149,20 @@ def test_what_cannot_work_is_refused_before_anything_is_written(monkeypatch):
     with pytest.raises(trainer.TrainerError, match=r"pip install 'steady-trainer\[wandb\]'"):
         toys.train("run", *WORDS)
     assert not Path("run").exists()
+
+
+def test_a_run_that_is_online_needs_a_key(monkeypatch, server):
+    for name in ("WANDB_API_KEY", "WANDB_MODE"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("NETRC", "logins")
+    Path("logins").write_text("machine other.invalid login a password b\n")
+    with pytest.raises(trainer.TrainerError, match="W&B has no API key"):
+        toys.train("run", *WORDS)
+    assert not Path("run").exists()
+
+    Path("wandb").mkdir()
+    Path("wandb/settings").write_text("[default]\nmode = offline\n")  # `wandb offline` writes it.
+    assert not lacks_key()
+    Path("wandb/settings").unlink()
+    Path("logins").write_text(f"machine {server.url.partition('//')[2]} login user password a\n")
+    assert not lacks_key()

@@ -32,6 +32,10 @@ class ServiceLogger(Logger):
     def check(config: Config) -> None:
         """Called before anything loads, to refuse a tracker that cannot work here."""
 
+    @staticmethod
+    def check_login() -> None:
+        """Called on rank 0 of a launch that will train. It asks no server."""
+
     def flush(self) -> None:
         """Called after each batch of records, and every few seconds."""
 

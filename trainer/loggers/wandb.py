@@ -15,6 +15,7 @@ from trainer.config.schema import Config
 from trainer.data.cache import digest
 from trainer.errors import ConfigError
 from trainer.loggers.service import ServiceLogger, as_text, mark_of, safe_name, settings_in
+from trainer.loggers.wandb_login import lacks_key
 from trainer.utils.files import staged_write
 from trainer.utils.formatting import quoted
 
@@ -50,6 +51,14 @@ class WeightsAndBiases(ServiceLogger):
                     f"W&B takes tags of 1 to {LONGEST_TAG} characters, and {quoted(tag)} has "
                     f"{len(tag)}. Change it, or put it in notes."
                 )
+
+    @staticmethod
+    def check_login() -> None:
+        if lacks_key():
+            raise ConfigError(
+                "log.to names wandb, and W&B has no API key. Run `wandb login`, set WANDB_API_KEY, "
+                "or set WANDB_MODE=offline to upload later."
+            )
 
     def start(self, config: dict[str, Any], folder: Path, step: int) -> None:
         os.environ.pop("WANDB_SERVICE", None)  # That service would end with the user's program.

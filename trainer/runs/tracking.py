@@ -29,6 +29,11 @@ class Tracking:
         self._request, self._loggers, self._folder = request, loggers, folder
         self._uploads: list[Upload] = []
 
+    def check_logins(self) -> None:
+        for recipe in self._loggers:
+            if recipe.service:
+                recipe.service.check_login()
+
     def start(self, step: int, has_test_data: bool) -> list[Upload]:
         """The history must have been cut back to `step`."""
         rewind_deliveries(self._folder.path, step)

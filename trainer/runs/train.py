@@ -83,6 +83,7 @@ def train(
                 if config.checkpoint.mirror:
                     world.on_main(mirroring.start)
             return RunResult(summary)
+        world.on_main(tracking.check_logins)
         with (
             tracking.finishing(stop_requests),
             mirroring.finishing(stop_requests),  # It ends first, as the checkpoint matters more.
