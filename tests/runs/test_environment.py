@@ -170,6 +170,16 @@ def test_a_resume_names_an_edited_loss_and_nothing_else(capsys, monkeypatch):
     assert "run_dir=fork" in starts("fork")[-1]["overrides"]
 
 
+def test_a_complete_run_names_an_edit_to_the_function_that_made_its_task(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+    for dropout in (0, 0, 0.5):
+        source = f"from tests.toys import Tagging\ndef make(): return Tagging(dropout={dropout})"
+        exec(source, vars(script))
+        trainer.run(["task.name=__main__.make", *SHORT, "run_dir=run", "resume=auto"])
+    (said,) = warnings_in(capsys)
+    assert "since this run ended: make. " in said
+
+
 def test_a_class_from_a_cell_needs_no_source(capsys, monkeypatch):
     cell = (
         "from tests.toys import Tagging\n"

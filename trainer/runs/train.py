@@ -20,6 +20,7 @@ from trainer.runs.build import build, calibrate
 from trainer.runs.caps import leaving_a_note, read_note, report_caps
 from trainer.runs.claim import ClaimedFolder
 from trainer.runs.conclusion import conclude
+from trainer.runs.environment.changes import warn_of_outdated_result
 from trainer.runs.environment.secrets import for_trackers
 from trainer.runs.environment.starts import record_start
 from trainer.runs.folder import RunFolder, Summary
@@ -77,6 +78,9 @@ def train(
         tracking = Tracking(request, recipes.trackers.loggers, claimed.folder)
         if summary := world.on_main(lambda: claimed.summary_if_complete(config)):
             log.info("The run in %s is complete, so there is nothing to do.", claimed.folder.path)
+            if claimed.checkpoint and world.is_main:
+                then = claimed.checkpoint.read("run").get("environment", {})
+                warn_of_outdated_result(then, recipes.software)
             # The last uploads may have been cut short.
             with tracking.finishing(stop_requests), mirroring.finishing(stop_requests):
                 world.on_main(lambda: tracking.catch_up(summary))

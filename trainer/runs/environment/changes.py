@@ -18,7 +18,7 @@ MOST_NAMED = 10
 def warn_of_other_code(then: Mapping[str, Any], now: Mapping[str, Any], step: int) -> None:
     if not then:
         return
-    old, new = (".".join(each["python"].split(".")[:2]) for each in (then, now))
+    old, new = _minor_version(then), _minor_version(now)
     if old != new and then["code"]:
         log.warning("Your code ran on Python %s, so on %s changes to it go unnoticed.", old, new)
     elif changed := changed_definitions(then["code"], now["code"]):
@@ -30,6 +30,21 @@ def warn_of_other_code(then: Mapping[str, Any], now: Mapping[str, Any], step: in
     if then["git"] and now["git"] and then["git"]["commit"] != now["git"]["commit"]:
         commits = (short_commit(each["git"]) for each in (then, now))
         log.warning("Step %d was saved at the git commit %s (now %s).", step, *commits)
+
+
+def warn_of_outdated_result(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """For a complete run that is asked for again, as when a cell or a sweep is repeated."""
+    is_comparable = then and _minor_version(then) == _minor_version(now)
+    if is_comparable and (changed := changed_definitions(then["code"], now["code"])):
+        log.warning(
+            "Your code has changed since this run ended: %s. Its result is that of the old code. "
+            "To train the new code, choose another run_dir.",
+            in_brief(changed),
+        )
+
+
+def _minor_version(environment: Mapping[str, Any]) -> str:
+    return ".".join(environment["python"].split(".")[:2])
 
 
 def changed_definitions(old: Checksums, new: Checksums) -> list[str]:
