@@ -240,6 +240,15 @@ def test_a_constructor_may_write_in_the_output_folder_of_a_new_run_only():
         trainer.run([*words, "run_dir=a/b"])
 
 
+def test_a_command_that_writes_no_run_gives_callbacks_a_scratch_folder():
+    writer = f"{{_target_:{__name__}.Writer,file:'${{hydra:runtime.output_dir}}/mine'}}"
+    words = [*toys.TOY, *toys.QUICK, f"callbacks.a={writer}"]
+    Path("old").mkdir()
+    assert execute(["plan", *words, "run_dir=new"]) == 0
+    assert execute(["profile", *words, "run_dir=old", "--steps", "1"]) == 0
+    assert list(Path().rglob("*")) == [Path("old")]
+
+
 PROJECT = f"""
 defaults: [model: small, callbacks: a, _self_]
 rate: 0.1

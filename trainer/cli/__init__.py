@@ -9,6 +9,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from trainer.cli.parsers import parse
@@ -33,14 +34,14 @@ def execute(argv: Sequence[str]) -> int:
     """Runs one command and returns its exit status. The user's own exceptions pass through."""
     started = time.time()
     try:
-        with messages(quiet=os.environ.get("RANK", "0") != "0"):
-            return _dispatch(parse(argv), started)
+        with messages(quiet=os.environ.get("RANK", "0") != "0"), ExitStack() as cleanup:
+            return _dispatch(parse(argv), started, cleanup)
     except (TrainerError, TrainingFailed) as error:
         show(f"Error: {in_words(error)}", "red")
         return 2 if isinstance(error, TrainerError) else 1
 
 
-def _dispatch(given: Namespace, started: float) -> int:
+def _dispatch(given: Namespace, started: float, cleanup: ExitStack) -> int:
     """Imports the command's module, and calls it."""
     match given.command:
         case "" if given.shell_completion:
@@ -56,22 +57,22 @@ def _dispatch(given: Namespace, started: float) -> int:
 
             list_names(given.group, _context(given))
         case "plan":
-            request = _read_request(given)
+            request = _read_request(given, cleanup)
             from trainer.cli.plan import plan
 
             plan(request, given.plot, given.json)
         case "show":
-            request = _read_request(given)
+            request = _read_request(given, cleanup)
             from trainer.cli.show_rows import show_rows
 
             show_rows(request, given.rows, given.step, given.json)
         case "find-lr":
-            request = _read_request(given)
+            request = _read_request(given, cleanup)
             from trainer.cli.find_lr import find_lr
 
             find_lr(request, given.rates, given.plot)
         case "verify":
-            request = _read_request(given)
+            request = _read_request(given, cleanup)
             from trainer.cli.verify import verify
 
             return verify(request, given.json)
@@ -80,7 +81,7 @@ def _dispatch(given: Namespace, started: float) -> int:
 
             return print_replay(given.run, given.step, given.overrides, given.rows, given.json)
         case "profile":
-            request = _read_request(given)
+            request = _read_request(given, cleanup)
             from trainer.cli.profile import print_profile
 
             print_profile(request, given.steps, given.trace)
@@ -114,11 +115,12 @@ def _dispatch(given: Namespace, started: float) -> int:
     return 0
 
 
-def _read_request(given: Namespace) -> Any:
+def _read_request(given: Namespace, cleanup: ExitStack) -> Any:
     """Composes the config, so that a misspelt key is refused before a command imports torch."""
     from trainer.runs.request import RunRequest
 
-    return RunRequest.read(given.overrides, _context(given))
+    request = RunRequest.read(given.overrides, _context(given))
+    return cleanup.enter_context(request.without_a_run(given.command not in ("plan", "show")))
 
 
 def _context(given: Namespace) -> Any:

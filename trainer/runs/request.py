@@ -2,8 +2,8 @@
 
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from trainer.config.hydra_settings import RUN_DIR, refuse_in_single_run
 from trainer.config.overrides import escape
 from trainer.config.places import naming_lines
 from trainer.config.roles import TaskDeclaration
-from trainer.config.schema import NAMED_GROUPS, Config
+from trainer.config.schema import NAMED_GROUPS, OUTPUT_DIR, Config, with_texts, without_folder
 from trainer.config.yaml_files import read_values
 from trainer.errors import CheckpointError, ConfigError, TrainerError
 from trainer.mirror.contents import Contents, is_remote, split_checkpoint
@@ -77,6 +77,28 @@ class RunRequest:
             run_dir = run_dir or str(folder)
         config = replace(config, resume=keys.resume, run_dir=run_dir)
         return cls(config, origin, context, in_sweep, tuple(words))
+
+    @contextmanager
+    def without_a_run(self, calls_back: bool = True) -> Iterator["RunRequest"]:
+        """For a command that writes no run: a scratch folder takes ${hydra:runtime.output_dir}.
+
+        In a folder that exists, the task may have files to read, so only callbacks are led away.
+        """
+        config, folder = self.config, self.config.output_dir
+        if not folder or (Path(folder).exists() and not calls_back):
+            yield self
+            return
+        with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
+
+            def moved(node: Any) -> Any:
+                saved = without_folder(node, folder)
+                return with_texts(saved, lambda text: text.replace(OUTPUT_DIR, scratch))
+
+            changes = {"callbacks": moved(config.callbacks)}
+            if not Path(folder).exists():
+                changes |= {group: moved(getattr(config, group)) for group in NAMED_GROUPS}
+                changes |= {"_output_dir": scratch}
+            yield replace(self, config=replace(config, **changes))
 
     def finds_occupied(self, folder: RunFolder) -> bool:
         """The user's own code, or Hydra, may have written there for this very run."""
