@@ -339,3 +339,11 @@ def test_a_part_of_a_scripts_config_is_resolved_in_the_whole():
     assert compose(*read_call(whole.part, ConfigContext())) == compose(["optim.lr=0.5", "seed=4"])
     with pytest.raises(TrainerError, match="Unknown setting part"):
         trainer.run(whole)
+
+
+def test_python_takes_a_primary_config_and_the_folder_of_a_loaded_file():
+    write({"main": "name: a\nhydra: {run: {dir: 'out/${name}'}}\ntrain: {steps: 1}"})
+    done = trainer.run([*toys.TOY, *toys.QUICK, "name=b"], config_path="conf", config_name="main")
+    assert (done.run_dir, done.step) == (Path("out/b"), 1)
+    call = read_call(OmegaConf.load("conf/main.yaml"), ConfigContext())
+    assert RunRequest.read(*call).config.run_dir == "out/a"

@@ -33,6 +33,8 @@ def read_call(
                 refuse_timed_folder(_as_written(given), RUN_DIR)
             place = {key: settings.pop(key, None) for key in ("run_dir", "resume")}
             settings = without_folder(settings, folder) | {"resume": place["resume"]}
+        elif not folder and (place := OmegaConf.select(given, RUN_DIR)):  # It is a loaded file.
+            facts[RUN_DIR] = str(place)
         return words_of(settings), context.with_facts(facts)
     words = words_of(given) if isinstance(given, Mapping) else list(given)
     if folder:  # Here the run's folder need not be the job's, which is what the script means.

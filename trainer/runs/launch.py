@@ -28,11 +28,13 @@ def run(
     task: Task | None = None,
     *,
     config_dir: str | Path | None = None,
+    config_path: str | Path | None = None,
+    config_name: str | None = None,
 ) -> Summary:
     """Trains as `trainer OVERRIDES` would, and returns the fields of summary.json and `run_dir`.
 
     `overrides` is a list of KEY=VALUE words, a dict with dotted or nested keys, or the
-    `DictConfig` of a script's own `@hydra.main`.
+    `DictConfig` of a script's own `@hydra.main`. The `config_` arguments are the command's flags.
 
     Bad config or input raises `TrainerError`, and a run that diverges raises `RuntimeError`.
     After a signal the run saves, and then raises `SystemExit` with the command's exit status.
@@ -41,7 +43,9 @@ def run(
     if isinstance(overrides, str):
         raise ConfigError('Give the overrides as a list, such as ["optim=radam"], or as a dict.')
     with messages():
-        words, context = read_call(overrides, ConfigContext.of([config_dir] if config_dir else []))
+        folders = (str(config_dir),) if config_dir else ()
+        context = ConfigContext(folders, str(config_path) if config_path else None, config_name)
+        words, context = read_call(overrides, context)
         if task is None:
             request = RunRequest.read(words, context)
         else:
@@ -84,7 +88,6 @@ def _request_with(task: Task, words: Sequence[str], context: ConfigContext) -> R
         task=TaskDeclaration.of_object(task),
     )
     if len(request.config.task) > 1:
-        raise ConfigError(
-            "The experiment's task settings have no effect on a task given as an object."
-        )
+        source = "The project" if context.config_path or context.config_name else "The experiment"
+        raise ConfigError(f"{source}'s task settings have no effect on a task given as an object.")
     return replace(request, config=replace(request.config, task=section))
