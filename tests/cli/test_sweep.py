@@ -98,8 +98,8 @@ def test_a_bad_sweep_is_refused_before_any_job(words, message, capsys, in_tmp):
 
 
 def test_numbered_folders_never_mix_two_jobs():
-    words = ["hydra.sweep.subdir=${hydra.job.num}", "resume=auto", "+name=a", "notes=${name}"]
-    words += ["+hydra.job.env_set.NAME=${name}"]  # Hydra's settings may refer to the user's keys.
+    words = ["hydra.sweep.subdir=${hydra.job.num}", "resume=auto", "+own=5", "seed=${own}"]
+    words += ["hydra.sweeper.max_batch_size=${own}"]  # Hydra's settings may use the user's keys.
     assert sweep(*words, "train.steps=1,2") == 0
     assert sweep(*words, "train.steps=3,1") == 0
     assert {name: job["step"] for name, job in jobs().items()} == {"0": 1, "0_v2": 3, "1": 2}

@@ -31,7 +31,7 @@ def _settings() -> dict[str, str]:
     files = configparser.ConfigParser(interpolation=None)
     files.read([shared / "settings", "wandb/settings", ".wandb/settings"])
     variables = {name: v for name, v in os.environ.items() if name.startswith("WANDB_") and v}
-    return dict(files["default"] if "default" in files else {}) | {
+    return dict(files["default"] if files.has_section("default") else {}) | {
         name.removeprefix("WANDB_").lower(): value for name, value in variables.items()
     }
 

@@ -1,4 +1,4 @@
-"""Warns of an empty file, of an unused key, and of a setting that another one leaves without effect."""
+"""Warns of an empty file, an unused key, and a setting that another one leaves without effect."""
 
 from collections.abc import Iterator
 
