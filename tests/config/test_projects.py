@@ -146,7 +146,7 @@ def test_a_mistake_is_named_with_its_fix(line, complaint, capsys):
     ],
 )
 def test_a_refusal_names_the_line_of_a_projects_file(name, text, ending):
-    write({"config": "defaults:\n- hydra: a.yaml\n- optional extras: a", "hydra/a": "job: {}"})
+    write({"config": "defaults:\n- hydra: a.yaml\n- optional extras: a", "hydra/a": "defaults:"})
     write({name: text})
     with pytest.raises(TrainerError) as refusal:
         RunRequest.read([], PRIMARY)

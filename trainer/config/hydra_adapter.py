@@ -302,6 +302,8 @@ class UserFiles(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         config, text = read_yaml(path)
+        if ("defaults", None) in config.items_ex(resolve=False):
+            del config["defaults"]  # Its last entry was removed.
         header = self._get_header_dict(text)
         if config_path.startswith("experiment/") and not header.get("package"):
             header["package"] = "_global_"  # An experiment can mean nothing else.
