@@ -198,6 +198,41 @@ def test_the_thresholds_of_the_best_step_serve_the_test_rows_eval_predict_and_th
         assert summary.metrics[f"test/f1_{mean}"] == scores[f"val/f1_{mean}"] == expected
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        [],
+        ["task.lora=2", "task.class_weights={sad:3}", "task.label_smoothing=0.1"],
+        [
+            "task.from_scratch=true",
+            "task.train=null",
+            "task.mix.a.weight=1",
+            "task.mix.a.train=ROWS",
+        ],
+    ],
+)
+def test_a_new_head_for_several_labels_starts_at_the_best_constant(tmp_path, more):
+    base = tiny_model(tmp_path / "base")  # Its head has two outputs.
+    rows = [{"text": "so", "label": ["glad", "sad", "tired"][: n % 4]} for n in range(8)]
+    more = [word.replace("ROWS", str(tmp_path / "train.jsonl")) for word in more]
+    given = words(base, tmp_path, rows, "task.kind=multi_label", "task.val_fraction=0", *more)
+    task = make_task(compose([*given, "train.steps=1"]))
+    bias = task.build_model().classifier.bias.detach().requires_grad_()
+
+    true = torch.tensor([[float(n % 4 > label) for label in range(3)] for n in range(8)])
+    task.objective._loss(bias.expand(8, 3), true).backward()
+    torch.testing.assert_close(bias.grad, torch.zeros(3))
+
+
+def test_several_labels_that_beat_no_constant_answer_are_warned_of(tmp_path, bert):
+    rows = [{"text": "so", "label": [NAMES[0], *NAMES[1:] * (n == 0)]} for n in range(8)]
+    more = [f"task.val={tmp_path}/train.jsonl", "train.steps=1", f"run_dir={tmp_path}/run"]
+    trainer.run(words(bert, tmp_path, rows, "task.kind=multi_label", *more))
+    f1 = metrics.f1_score([[1, 1, 1]] + [[1, 0, 0]] * 7, [[1, 0, 0]] * 8, average="micro")
+    said = (tmp_path / "run/train.log").read_text()
+    assert f"no better than the {f1:.4f} of always answering '{NAMES[0]}'" in said
+
+
 def test_auc_the_report_and_all_scores_are_scikit_learns(tmp_path, bert):
     rows, run = (
         [row | {"label": "$a$" if n % 5 else "b"} for n, row in enumerate(reviews(40))],

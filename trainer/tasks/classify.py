@@ -12,8 +12,8 @@ from trainer.config.roles import Role
 from trainer.data.rows import Column, Row
 from trainer.errors import ConfigError
 from trainer.task import Sampling
-from trainer.tasks.labelling import RowClassifier
-from trainer.utils.formatting import counted
+from trainer.tasks.labelling import Baseline, RowClassifier
+from trainer.utils.formatting import counted, listed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -90,13 +90,22 @@ class Classify(RowClassifier):
         # A decoder finds the end of each text by its padding, so it must know the token.
         config.pad_token_id = config.get_text_config().pad_token_id = self.model_source.pad_id
 
+    def adapt_model(self, model: Any) -> None:
+        if self._is_multi_label and (head := self.model_loader.new_output_layer(model)):
+            self.objective.start_at_shares(head, self.splits.training_facts()["shares"])
+
     def describe(self) -> dict[str, str]:
         return super().describe() | self.preprocessor.describe(self.splits, bool(self.columns))
 
     def _see_validation(self, outputs: Mapping[str, Tensor]) -> None:
+        from trainer.tasks.hf.multi_label import best_constant_labels
+
         super()._see_validation(outputs)
         if self._is_multi_label:
             self.objective.choose_thresholds(outputs)
+            labels, f1 = best_constant_labels(outputs["true"])
+            answer = listed([self.objective.names[number] for number in labels])
+            self._baseline = Baseline("f1_micro", f1, answer, "f1_macro")
 
     # Checkpoints
 

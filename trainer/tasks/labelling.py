@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from trainer.config.roles import OlderRuns, Role
 from trainer.data.cache import digest
@@ -23,6 +23,15 @@ if TYPE_CHECKING:
     from trainer.tasks.hf.classifier import ClassifierLoss
 
 ClassWeights = Literal["balanced"] | dict[Any, Positive] | None
+
+
+class Baseline(NamedTuple):
+    """The best validation score of giving every row the same answer."""
+
+    metric: str
+    score: float
+    answer: str
+    monitor_instead: str
 
 
 @dataclass(eq=False, kw_only=True)
@@ -101,7 +110,7 @@ class RowClassifier(LabellingTask):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._gives_all_scores = False
-        self._largest_class: tuple[str, float] | None = None  # Its share of the validation rows.
+        self._baseline: Baseline | None = None
 
     @cached_property
     def objective(self) -> ClassifierLoss:
@@ -153,17 +162,25 @@ class RowClassifier(LabellingTask):
         if self.classes and "true" in outputs and outputs["true"].ndim == 1:
             counts = outputs["true"].bincount()
             share = int(counts.max()) / int(counts.sum())
-            self._largest_class = self.classes[counts.argmax()], share
+            self._baseline = Baseline(
+                "accuracy", share, quoted(self.classes[counts.argmax()]), "f1"
+            )
 
     def _judge_best(self, metrics: Mapping[str, Any]) -> None:
-        accuracy = metrics.get("val/accuracy")
-        if self._largest_class and accuracy is not None and accuracy <= self._largest_class[1]:
-            name, share = self._largest_class
+        baseline = self._baseline
+        score = metrics.get(f"val/{baseline.metric}") if baseline else None
+        if baseline and score is not None and score <= baseline.score:
             log.warning(
-                "The best model's accuracy, %.4f, is no better than the %.4f of always answering "
-                "%s. Look at `trainer eval RUN --report`. More steps, another optim.lr or "
-                "task.class_weights=balanced may help, and so may eval.monitor=val/f1.",
-                *(accuracy, share, quoted(name)),
+                "The best model's %s, %.4f, is no better than the %.4f of always answering %s. "
+                "Look at `trainer eval RUN --report`. More steps, another optim.lr or "
+                "task.class_weights=balanced may help, and so may eval.monitor=val/%s.",
+                *(
+                    baseline.metric,
+                    score,
+                    baseline.score,
+                    baseline.answer,
+                    baseline.monitor_instead,
+                ),
             )
 
     def _predict_all_scores(self) -> None:

@@ -82,6 +82,13 @@ class ModelLoader:
             )
         return model.eval()
 
+    def new_output_layer(self, model: Any) -> nn.Linear | None:
+        """The last linear layer of the loaded model, unless it has pretrained weights."""
+        linear = [pair for pair in model.named_modules() if isinstance(pair[1], nn.Linear)]
+        name, layer = linear[-1]
+        is_new = (self.from_scratch or name in self._new_layers) and not self._restored
+        return layer if is_new else None
+
     def make_trainable(self, model: Any, trains_head: bool) -> nn.Module:
         """Under LoRA, layers without pretrained weights train in full, and so may the head."""
         if self.gradient_checkpointing:

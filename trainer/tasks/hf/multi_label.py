@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from trainer.data.cells import list_in, number_of, text_of
@@ -175,6 +175,17 @@ class MultiLabelLoss(ClassifierLoss):
             logits, targets, pos_weight=self._weights_on(logits)
         )
 
+    def start_at_shares(self, head: nn.Linear, shares: list[float]) -> None:
+        """Gives a new head the bias with the lowest loss for a model that ignores the text.
+
+        From a bias of 0, the quickest way to make rare labels rare is to give every text the same
+        features, and a model may take thousands of steps to recover from that.
+        """
+        if head.bias is not None:
+            targets = torch.tensor(shares) * (1 - self.smoothing) + self.smoothing / 2
+            weights = torch.tensor(self.class_weights or [1.0])
+            head.bias = nn.Parameter(targets.logit(eps=1e-6) + weights.log())
+
     def weight(self, batch: Batch) -> float:
         return len(batch["labels"])
 
@@ -212,6 +223,14 @@ class MultiLabelLoss(ClassifierLoss):
                 answer["scores"] = dict(zip(self.names, map(as_score, chances), strict=True))
             answers.append(answer)
         return answers
+
+
+def best_constant_labels(true: Tensor) -> tuple[list[int], float]:
+    """The labels that give the highest micro F1 if every row gets them, and that F1."""
+    counts, order = true.sum(0).sort(descending=True, stable=True)
+    given = len(true) * torch.arange(1, len(counts) + 1, dtype=torch.float64)
+    f1 = 2 * counts.cumsum(0) / (given + counts.sum())
+    return order[: f1.argmax() + 1].tolist(), f1.max().item()
 
 
 def best_threshold(chances: np.ndarray, true: np.ndarray) -> float:
