@@ -230,7 +230,8 @@ def make(recipe, folder, fixture):
     task = words[0].removeprefix("task=")
     stopped = trainer.run([*COMMON, *words, f"run_dir={run}"])
     assert stopped.status == "stopped"
-    shutil.copytree(folder, fixture, ignore=shutil.ignore_patterns("train.log"))
+    # These two describe the machine on which the fixture is made.
+    shutil.copytree(folder, fixture, ignore=shutil.ignore_patterns("train.log", "environment.json"))
     for path in fixture.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
 
