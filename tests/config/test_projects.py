@@ -138,6 +138,7 @@ def test_a_mistake_is_named_with_its_fix(line, complaint, capsys):
     ("name", "text", "ending"),
     [
         ("hydra/a", "defaults:\n- override job_logging: stdout", "conf/hydra/a.yaml:2."),
+        ("hydra/a", "job_logging:\n  root:\n    level: DEBUG", "conf/hydra/a.yaml:1."),
         ("hydra/a", "job:\n  name: a\n  chdir: true", "conf/hydra/a.yaml:3."),
         ("extras/a", "print_config: true", "See conf/config.yaml:3."),
         ("extras/a", "# @package _global_\ntest: true", "See conf/extras/a.yaml:2."),

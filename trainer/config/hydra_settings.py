@@ -56,6 +56,7 @@ def refuse_in_single_run(settings: Mapping[str, Any], source: str, is_shared: bo
         if (key, value) == ("hydra.mode", "RUN") or (is_shared and _OF_SWEEPS.match(key)):
             continue
         refuse_replaced({key: value})
+        key = re.sub(r"(?<=_logging)\..*", "", key)  # The whole node has to go.
         raise ConfigError(
             f"{source} sets {key}, which takes effect only in a sweep. Add -m, or remove it."
         )
