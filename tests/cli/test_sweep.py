@@ -15,10 +15,11 @@ from hypothesis import strategies as st
 import trainer
 from tests import toys
 from trainer.cli import execute
-from trainer.cli.sweep.jobs import folder_name
+from trainer.cli.sweep.jobs import JobFolders, folder_name
 from trainer.config.axes import Axis
 from trainer.config.hydra_adapter import ConfigFiles
 from trainer.config.overrides import Override
+from trainer.config.sweeps import SweepWords
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -103,6 +104,16 @@ def test_numbered_folders_never_mix_two_jobs():
     assert sweep(*words, "train.steps=1,2") == 0
     assert sweep(*words, "train.steps=3,1") == 0
     assert {name: job["step"] for name, job in jobs().items()} == {"0": 1, "0_v2": 3, "1": 2}
+
+
+def test_numbered_jobs_with_other_values_have_other_mirrors():
+    mirrors = []
+    for steps in ("1,2", "3,2"):
+        given = [*TOY, "hydra.sweep.subdir=${hydra.job.num}", "checkpoint.mirror=m"]
+        words = SweepWords.read([*given, f"train.steps={steps}"])
+        job = JobFolders(words, Path("sweep")).at(next(words.points()))
+        mirrors.append(job.request().config.checkpoint.mirror)
+    assert job.path.name == "0" and mirrors[0] != mirrors[1]
 
 
 def test_failed_jobs_end_nothing_and_get_the_worst_score(capsys):

@@ -276,6 +276,8 @@ def test_a_tracker_gets_the_config_without_secrets(monkeypatch):
     monkeypatch.setenv("SERVICE_KEY", "from-the-variable")
     monkeypatch.setenv("TOKENIZER", "some-tokenizer")
     plain = {"pad_token": "<pad>", "label_key": "label", "eos_token": 2, "a": "some-tokenizer"}
+    monkeypatch.setenv("PWD", str(Path.cwd()))
+    plain["train"] = str(Path.cwd() / "rows.csv")
     secret = {"api_key": "abc", "key": "0a1b", "login": "from-the-variable", "b": "hf_" + "aB" * 9}
     config = {"task": plain | {"db": "pg://me:a/b@host"}, "log": {"to": [secret]}}
     assert for_trackers(config) == {

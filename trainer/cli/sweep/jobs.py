@@ -53,7 +53,9 @@ class Job:
         elif any(RunFolder(self.path).checkpoints.glob("step-*")):
             words.append(f"resume={escape(str(self.path.absolute()))}")
         if mirror := self.config.get("checkpoint", {}).get("mirror"):
-            words.append(f"checkpoint.mirror={escape(mirror)}/{self.path.name}")
+            # On an empty disk, only its name keeps a job from the mirror of other values.
+            name = f"{self.path.name}_{digest(self.values)[:6]}" if self.subdir else self.path.name
+            words.append(f"checkpoint.mirror={escape(f'{mirror}/{name}')}")
         return replace(RunRequest.read(words, self.context, in_sweep=True), in_hydra_folder=True)
 
     def write_notes(self) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainer.config.overrides import is_path
 from trainer.utils.urls import SHORTEST_SECRET, without_credentials, without_url_credentials
 
 HIDDEN = "***"
@@ -39,7 +40,8 @@ def without_secrets(words: Sequence[str]) -> list[str]:
 
 def for_trackers(config: Mapping[str, Any]) -> dict[str, Any]:
     """A saved config, in which ${oc.env:API_KEY} has been resolved like any other value."""
-    secrets = [text for name, text in os.environ.items() if is_secret_name(name)]
+    # PWD, and a variable that names a file of credentials, hold only a path.
+    secrets = [v for name, v in os.environ.items() if is_secret_name(name) and not is_path(v)]
 
     def cleaned(value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
