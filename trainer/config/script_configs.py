@@ -72,7 +72,7 @@ def _facts_of_job() -> dict[str, Any]:
 def _as_written(config: DictConfig) -> dict[str, Any]:
     """With the `hydra` node, which Hydra takes out of a job's config."""
     written: Any = OmegaConf.to_container(config, enum_to_str=True)
-    if HydraConfig.initialized():
+    if "hydra" not in written and HydraConfig.initialized():
         written["hydra"] = OmegaConf.to_container(HydraConfig.get())
     return dict(as_references(written))
 
