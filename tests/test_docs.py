@@ -81,7 +81,7 @@ def workplace(tmp_path_factory):
             write_jsonl(folder / place / f"{name}.jsonl", written)
         (folder / "wnut17" / f"{name}.conll").write_text(conll)
         pictures(folder / "clothing" / name, 6, seed=len(name))
-    tiny_vision_model(folder / "microsoft/resnet-50", "resnet")
+    tiny_vision_model(folder / "facebook/dinov2-small", "vit")
     write_jsonl(folder / "chats.jsonl", sums(20))
     alpaca = [{"instruction": "count", "input": "one", "output": "two"}] * 10
     write_jsonl(folder / "alpaca.json", alpaca)

@@ -20,11 +20,11 @@ from trainer.parallel.world import World
 from trainer.training.spikes import RecentSteps, SpikeWatch
 
 
-def judged(losses, limit=None, norms=None):
+def judged(losses, limit=None, norms=None, rows=None):
     """The spikes by step."""
-    watch = SpikeWatch(RecentSteps(), limit, World(torch.device("cpu")))
-    pairs = enumerate(zip(losses, norms or [1.0] * len(losses), strict=True), start=1)
-    return {step: spike for step, pair in pairs if (spike := watch.judge(step, *pair))}
+    watch = SpikeWatch(RecentSteps(), limit, World(torch.device("cpu")), usual_rows=16)
+    steps = zip(losses, norms or [1.0] * len(losses), rows or [16] * len(losses), strict=True)
+    return {n: spike for n, step in enumerate(steps, 1) if (spike := watch.judge(n, *step))}
 
 
 def noise(count, mean=2.0, seed=0):
@@ -49,6 +49,17 @@ def test_a_spike_does_not_hide_the_next_and_rounding_is_none():
 def test_spikes_among_the_first_steps_hide_no_later_one(early):
     values = [1e6 if n in early else each for n, each in enumerate([*noise(20), 9.0])]
     assert list(judged(values)) == list(judged([1.0] * 21, 10, values)) == [21]
+
+
+@pytest.mark.parametrize("limit", [None, 6])
+def test_an_epochs_short_last_step_is_no_spike_for_being_noisier(limit):
+    draw, rows = np.random.default_rng(0), ([16] * 30 + [1]) * 10
+    losses = [draw.normal(5, 1, count).mean() for count in rows]
+    norms = [np.linalg.norm(draw.normal(size=(count, 200)).mean(0)) for count in rows]
+    assert list(judged(losses, limit, norms)) != []
+    assert judged(losses, limit, norms, rows) == {}
+    (poisoned,) = judged([*losses[:-1], 500.0], limit, norms, rows).values()
+    assert poisoned.value == 500
 
 
 def test_the_long_tail_of_a_model_that_knows_most_rows_is_not_reported():

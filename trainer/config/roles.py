@@ -100,8 +100,12 @@ class TaskDeclaration:
     taken_over: frozenset[str] = frozenset()
 
     @classmethod
-    @lru_cache(maxsize=64)  # Reading the annotations is slow, and every part of a start asks.
     def of_class(cls, task: Any) -> "TaskDeclaration":
+        return cls._read(task)
+
+    @classmethod
+    @lru_cache(maxsize=64)  # Reading the annotations is slow, and every part of a start asks.
+    def _read(cls, task: Any) -> "TaskDeclaration":
         owners = inspect.getmro(task) if inspect.isclass(task) else ()
         roles: dict[str, Role] = {}
         older_runs: dict[str, OlderRuns] = {}

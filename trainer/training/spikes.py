@@ -1,7 +1,7 @@
 """Notices a step whose loss or gradient norm is far above those of the steps before it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainer.parallel.world import World
 
@@ -58,16 +58,16 @@ class SpikeWatch:
     recent: RecentSteps
     skip_above: float | None  # This is train.skip_spikes.
     world: World
+    usual_rows: int
 
-    def judge(self, step: int, loss: float, norm: float) -> Spike | None:
+    def judge(self, step: int, loss: float, norm: float, rows: int) -> Spike | None:
         """Takes in a step whose loss is finite. Its gradient may have overflowed."""
         recent = self.recent
         if self.skip_above:  # Ranks on unlike hardware may round a norm differently.
             loss, norm = self.world.max([loss, norm])
-        spike = self._spike_in("loss", loss, recent.losses)
-        if not (spike and spike.is_skipped):
-            of_norm = self._spike_in("gradient norm", norm, recent.norms)
-            spike = of_norm if of_norm and (of_norm.is_skipped or not spike) else spike
+        if rows < self.usual_rows:
+            return self._judge_short(loss, norm, math.sqrt(rows / self.usual_rows))
+        spike = self._spike_of(loss, norm)
         if spike is None:
             recent.add(loss, norm)
             return None
@@ -80,6 +80,21 @@ class SpikeWatch:
             recent.add(shifted_loss, shifted_norm)
         recent.spikes = []
         return None
+
+    def _judge_short(self, loss: float, norm: float, damping: float) -> Spike | None:
+        """An epoch's last step averages fewer rows, so it is noisier, and no measure for others."""
+        if not (losses := self.recent.losses):
+            return None
+        mean = sum(losses) / len(losses)
+        damped = self._spike_of(mean + (loss - mean) * damping, norm * damping)
+        return damped and replace(damped, value=loss if damped.what == "loss" else norm)
+
+    def _spike_of(self, loss: float, norm: float) -> Spike | None:
+        spike = self._spike_in("loss", loss, self.recent.losses)
+        if spike and spike.is_skipped:
+            return spike
+        of_norm = self._spike_in("gradient norm", norm, self.recent.norms)
+        return of_norm if of_norm and (of_norm.is_skipped or not spike) else spike
 
     def _spike_in(self, what: str, value: float, recent: list[float]) -> Spike | None:
         if len(recent) < FEWEST_STEPS or not math.isfinite(value):

@@ -71,7 +71,8 @@ class Training:
         self.optimizer_state = NamedOptimizerState(self.model, self.optimizer)
         self.flags = ModelFlags(self.model)
         parts = self.loader, self.precision, self.optimizer, self.schedule, self.ema
-        spikes = SpikeWatch(self.progress.recent, train.skip_spikes, self.world)
+        usual_rows = min(train.batch_size, self.rows.get("train", train.batch_size))
+        spikes = SpikeWatch(self.progress.recent, train.skip_spikes, self.world, usual_rows)
         self.stepper = Stepper(engine, *parts, train.clip_norm, self.choices, self.fitter, spikes)
         self.loader.passed_over = frozenset(train.skip_steps)
 

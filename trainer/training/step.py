@@ -164,7 +164,8 @@ class Stepper:
     def _step(self, batch: RankBatch) -> StepResult:
         result = self.clipped_gradient(batch)
         is_judged = result.weight and math.isfinite(result.loss)
-        if is_judged and (spike := self.spikes.judge(batch.number, result.loss, result.grad_norm)):
+        measures = result.loss, result.grad_norm, batch.rows
+        if is_judged and (spike := self.spikes.judge(batch.number, *measures)):
             result = replace(result, spike=spike)
         if result.updates:
             self._update(batch, result)
