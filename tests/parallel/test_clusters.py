@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import trainer
 from tests.parallel.group import _forks, in_group
 from tests.parallel.test_one_process import SRUN
 from tests.toys import TOY
@@ -135,3 +136,14 @@ def test_without_flock_a_job_on_another_node_takes_over_only_after_a_kill(tmp_pa
     with RunFolder(tmp_path).locked() as folder:
         folder.write("config.yaml", "seed: 0")
     assert (tmp_path / "config.yaml").exists()
+
+
+def test_processes_that_name_different_output_folders_are_refused(tmp_path):
+    def train_in(name):
+        folder = tmp_path / name.format(os.environ["RANK"])
+        words = [*TOY, "train.steps=1", "notes=${hydra:runtime.output_dir}"]
+        return trainer.run([*words, f"run_dir={folder}"]).status
+
+    assert in_group(2, lambda: train_in("same")) == ["finished"] * 2
+    with pytest.raises(ConfigError, match="Give all processes the same run_dir"):
+        in_group(2, lambda: train_in("at-{}"))

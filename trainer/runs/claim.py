@@ -71,6 +71,14 @@ class ClaimedFolder:
             raise ConfigError(f"{path} is not empty. {forks if origin else resumes}")
         return cls(folder, find_checkpoint(origin, "last") if origin else None)
 
+    def check_output_dir(self, config: Config) -> None:
+        """Under torchrun each process reads the config, and may name the folder by its clock."""
+        if config.output_dir and Path(config.output_dir).resolve() != self.folder.path.resolve():
+            raise ConfigError(
+                f"${{hydra:runtime.output_dir}} is {config.output_dir} in one process, but the run "
+                f"is in {self.folder.path}. Give all processes the same run_dir."
+            )
+
     @property
     def is_fork(self) -> bool:
         source = self.checkpoint and self.checkpoint.path.resolve().parent

@@ -73,6 +73,8 @@ def train(
         forget_peak_memory(world.device)
         with long_job("opening the run's folder"):
             claimed = world.on_main(lambda: ClaimedFolder.claim(request, locks))
+        if config.output_dir and world.size > 1:
+            world.main_first(lambda: claimed.check_output_dir(config))
         limit, mirroring = config.train.time_limit, Mirroring(request, claimed)
         stop_requests = StopRequests(started + seconds_in(limit) if limit else None)
         tracking = Tracking(request, recipes.trackers.loggers, claimed.folder)
