@@ -76,7 +76,8 @@ class Recipes:
     def software(self) -> dict[str, Any]:
         """It is first asked for before the build, which may change the state of the user's code."""
         named = [self.optimizer.entry.target, self.scheduler.entry.target]
-        if (name := self.config.task["name"]) != task_section(self.task)["name"]:
+        name, is_object = self.config.task["name"], self.config.task.get(GIVEN_AS_OBJECT)
+        if not is_object and name != task_section(self.task)["name"]:
             named.append(TASKS.resolve(name).target)  # It may be a function that makes the task.
         return survey_software(self.config, [self.task, *self.callbacks.values()], named)
 
