@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainer.data.hub import first_line
 from trainer.errors import ConfigError
@@ -54,3 +55,9 @@ def _misfit(stored: Any, changed: Any) -> str | None:
     if names_of_shared(stored) != names_of_shared(changed):
         return "other tensors are tied"
     return None
+
+
+def last_linear_layer(model: nn.Module) -> tuple[str, nn.Linear]:
+    """Its name and the layer. In a classifier, it gives the logits."""
+    modules = model.named_modules()
+    return [(name, layer) for name, layer in modules if isinstance(layer, nn.Linear)][-1]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer.data.rows import Row
 from trainer.tasks.class_report import ClassReport
+from trainer.tasks.hf.architecture import last_linear_layer
 from trainer.tasks.hf.labelled_texts import LabelledTexts
 from trainer.tasks.hf.loss import Batch, Loss
 from trainer.tasks.hf.tokens import as_rows, batches_to_predict, report_truncation
@@ -132,8 +133,8 @@ def with_shared_classes(
     weights = dict(weights)
     old_index = {name: index for index, name in enumerate(before)}
     shared = {index: old_index[name] for index, name in enumerate(now) if name in old_index}
-    last = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)][-1]
-    for key, fresh in model.get_submodule(last).state_dict(prefix=f"{last}.").items():
+    last, layer = last_linear_layer(model)
+    for key, fresh in layer.state_dict(prefix=f"{last}.").items():
         if key in weights:
             old, weights[key] = weights[key], fresh.to("cpu", copy=True)
             weights[key][list(shared)] = old[list(shared.values())]

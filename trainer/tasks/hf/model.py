@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import CheckpointError, ConfigError, DataError
-from trainer.tasks.hf.architecture import check_changed_model, on_meta_device
+from trainer.tasks.hf.architecture import check_changed_model, last_linear_layer, on_meta_device
 from trainer.tasks.hf.config_changes import differences
 from trainer.tasks.hf.deferred_loading import weights_left_in_files
 from trainer.tasks.hf.frozen_base import (
@@ -84,8 +84,7 @@ class ModelLoader:
 
     def new_output_layer(self, model: Any) -> nn.Linear | None:
         """The last linear layer of the loaded model, unless it has pretrained weights."""
-        linear = [pair for pair in model.named_modules() if isinstance(pair[1], nn.Linear)]
-        name, layer = linear[-1]
+        name, layer = last_linear_layer(model)
         is_new = (self.from_scratch or name in self._new_layers) and not self._restored
         return layer if is_new else None
 
